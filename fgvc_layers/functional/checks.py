@@ -1,0 +1,52 @@
+"""Argument checks, worded alike everywhere: the rule, then the value received."""
+
+from collections.abc import Sequence
+from numbers import Integral, Real
+from typing import Any
+
+from torch import Tensor
+
+
+def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
+
+
+def check_count(name: str, value: Any, minimum: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} must be an int, got {value!r}")
+    if int(value) < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, got {value}")
+    return int(value)
+
+
+def check_fraction(name: str, value: Any) -> float:
+    if not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number from 0 to 1, got {value!r}")
+    if not 0 <= float(value) <= 1:
+        raise ValueError(f"{name} must be from 0 to 1, got {value}")
+    return float(value)
+
+
+def check_pair(name: str, value: int | Sequence[int]) -> tuple[int, int]:
+    """Read one count, or (rows, columns), as (rows, columns)."""
+    if not isinstance(value, (tuple, list)):
+        count = check_count(name, value)
+        return count, count
+    if len(value) != 2:
+        raise ValueError(f"{name} must be an int or (rows, columns), got {value!r}")
+    return check_count(name, value[0]), check_count(name, value[1])
+
+
+def check_tensor(name: str, value: object, *layouts: str, floating: bool = True) -> None:
+    """Require a tensor with the rank of one of `layouts`, each written like "(B, N, C)"."""
+    expected = " or ".join(layouts)
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor of shape {expected}, got {type(value).__name__}")
+    if value.ndim not in [layout.count(",") + 1 for layout in layouts]:
+        raise ValueError(
+            f"{name} must have shape {expected}, got {tuple(value.shape)}; "
+            "a single sample needs a batch axis: x[None]"
+        )
+    if floating and not value.is_floating_point():
+        raise TypeError(f"{name} must be floating point, got {value.dtype}; convert it with .float()")

@@ -1,0 +1,76 @@
+"""The one place that chooses between a Triton kernel and its PyTorch twin."""
+
+import importlib
+import importlib.util
+import os
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+Twin = TypeVar("Twin", bound=Callable[..., Any])
+
+NO_KERNELS_VARIABLE = "FGVC_LAYERS_NO_KERNELS"
+
+
+@cache
+def runs_triton(device: torch.device) -> bool:
+    return (
+        device.type == "cuda"
+        and torch.version.hip is None
+        and torch.cuda.get_device_capability(device) >= (8, 0)
+        and importlib.util.find_spec("triton") is not None
+    )
+
+
+def uses_kernel(x: Tensor) -> bool:
+    return (
+        runs_triton(x.device)
+        and x.dtype != torch.float64  # the kernels compute in float32
+        and x.numel() > 0
+        and os.environ.get(NO_KERNELS_VARIABLE, "0") in ("", "0")
+    )
+
+
+def is_exporting() -> bool:
+    """Whether the graph being traced must run without this package, and so without its operators."""
+    return torch.compiler.is_exporting() or torch.jit.is_tracing()
+
+
+def twin_of(kernel_module: str) -> Callable[[Twin], Twin]:
+    """Run the function of the same name in `kernels.<kernel_module>` where the first argument allows it.
+
+    Call the result from inside a custom operator: `torch.compile` then never traces the choice.
+    """
+
+    def decorate(twin: Twin) -> Twin:
+        @wraps(twin)
+        def run(x: Tensor, *args: Any) -> Any:
+            if not uses_kernel(x):
+                return twin(x, *args)
+            kernels = importlib.import_module(f"fgvc_layers.kernels.{kernel_module}")
+            with torch.cuda.device_of(x):  # Triton launches on the current device
+                return getattr(kernels, twin.__name__)(x, *args)
+
+        return cast(Twin, run)
+
+    return decorate
+
+
+def operator(name: str, fake: Callable[..., Any]) -> Callable[[Twin], Twin]:
+    """Register a function as the operator `fgvc_layers::name`, whose output shapes `fake` gives.
+
+    The operator has no gradient: callers pass detached tensors, or sit in an `autograd.Function`.
+    `torch.library.custom_op` would add Python wrappers to every call.
+    """
+
+    def decorate(function: Twin) -> Twin:
+        qualified = f"fgvc_layers::{name}"
+        torch.library.define(qualified, torch.library.infer_schema(function, mutates_args=()))
+        torch.library.impl(qualified, "CompositeExplicitAutograd", function)
+        torch.library.register_fake(qualified, fake)
+        return cast(Twin, getattr(torch.ops.fgvc_layers, name).default)
+
+    return decorate

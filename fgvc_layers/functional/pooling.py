@@ -1,0 +1,40 @@
+"""Max and average pooling of tokens and maps, each in its fastest exportable form."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fgvc_layers.functional.dispatch import is_exporting
+
+
+def place_of_max(tokens: Tensor) -> Tensor:
+    """The index (B, C) of each channel's largest value in tokens (B, N, C)."""
+    if tokens.is_cpu and tokens.stride(2) == 1:
+        # A CPU's argmax across rows is scalar, and its channels-last max pool is vectorised.
+        column = tokens[:, :, None].permute(0, 3, 1, 2)
+        return F.max_pool2d(column, (tokens.shape[1], 1), return_indices=True)[1].flatten(1)
+    return tokens.max(1).indices
+
+
+def global_max(tokens: Tensor) -> Tensor:
+    """Each channel's largest value in tokens (B, N, C)."""
+    if is_exporting() or not (tokens.requires_grad and torch.is_grad_enabled()):
+        return tokens.amax(1)
+    # The gradient of `amax` takes three passes over the input to find the winners again.
+    place = place_of_max(tokens.detach())
+    if tokens.stride(1) == 1:  # gather along memory, so that the gradient has the input's layout
+        return tokens.mT.gather(2, place[:, :, None])[:, :, 0]
+    return tokens.gather(1, place[:, None])[:, 0]
+
+
+def adaptive_pool(x: Tensor, pool: str, size: tuple[int, int]) -> Tensor:
+    """Adaptive "max" or "avg" pooling of a map (B, C, H, W)."""
+    if not is_exporting():
+        return F.adaptive_max_pool2d(x, size) if pool == "max" else F.adaptive_avg_pool2d(x, size)
+    # ONNX has no adaptive pooling for sizes that do not divide, so spell the windows out.
+    reduce = torch.amax if pool == "max" else torch.mean
+    for dim, cells in zip((2, 3), size, strict=True):
+        side = x.shape[dim]
+        bounds = [(cell * side // cells, ((cell + 1) * side + cells - 1) // cells) for cell in range(cells)]
+        x = torch.stack([reduce(x.narrow(dim, start, end - start), dim) for start, end in bounds], dim)
+    return x

@@ -1,0 +1,86 @@
+"""FFA's selection: the k best-scored tokens."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fgvc_layers.functional.checks import check_count, check_tensor
+from fgvc_layers.functional.dispatch import is_exporting, operator, twin_of
+from fgvc_layers.functional.similarity import discrimination_scores
+
+
+class Selection(NamedTuple):
+    """The kept tokens (B, k, C), best first; their indices (B, k); and every token's score (B, N)."""
+
+    tokens: Tensor
+    indices: Tensor
+    scores: Tensor
+
+
+def select_tokens(tokens: Tensor, k: int, similarity: str = "cosine") -> Selection:
+    """Keep the `k` tokens of (B, N, C) with the highest `discrimination_scores`.
+
+    The kept tokens are exact copies and carry the gradient. Indices are distinct and in range
+    whatever the values, and ties fall the same way on every call.
+
+    >>> select_tokens(torch.tensor([[[1.0, 0], [2, 0], [0, 1], [3, 0]]]), k=1).indices
+    tensor([[2]])
+    """
+    check_tensor("tokens", tokens, "(B, N, C)")
+    k = check_count("k", k)
+    if k > tokens.shape[1]:
+        raise ValueError(
+            f"k must not exceed the {tokens.shape[1]} tokens of an input {tuple(tokens.shape)} read as "
+            f"(B, N, C), got k={k}; lower k, or use a larger image or an earlier stage"
+        )
+    scores = discrimination_scores(tokens, similarity)
+    if is_exporting():
+        kept, indices = top_tokens(tokens, scores, k)
+    elif tokens.requires_grad and torch.is_grad_enabled():
+        kept, indices = _TopTokens.apply(tokens, scores, k)
+    else:
+        kept, indices = _top_tokens_operator(tokens, scores, k)
+    return Selection(kept, indices, scores)
+
+
+@twin_of("selection")
+def top_tokens(tokens: Tensor, scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    indices = scores.topk(k).indices
+    return tokens.gather(1, indices[:, :, None].expand(-1, -1, tokens.shape[2])), indices
+
+
+def _fake_top_tokens(tokens: Tensor, scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    batch, _, channels = tokens.shape
+    return tokens.new_empty(batch, k, channels), tokens.new_empty(batch, k, dtype=torch.int64)
+
+
+@operator("top_tokens", fake=_fake_top_tokens)
+def _top_tokens_operator(tokens: Tensor, scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    return top_tokens(tokens, scores, k)
+
+
+class _TopTokens(torch.autograd.Function):
+    """Keeps only the indices for the backward pass, where `gather` would keep the whole input."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(tokens: Tensor, scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        return _top_tokens_operator(tokens, scores, k)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+        ctx.save_for_backward(output[1])
+        ctx.count, ctx.channels_first = inputs[0].shape[1], inputs[0].stride(1) == 1
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor, None, None]:
+        (indices,) = ctx.saved_tensors
+        batch, _k, channels = grad.shape
+        # Laid out as the input was, so that the layer before need not copy it.
+        if ctx.channels_first:
+            spread = grad.new_zeros(batch, channels, ctx.count).mT
+        else:
+            spread = grad.new_zeros(batch, ctx.count, channels)
+        return spread.scatter_(1, indices[:, :, None].expand_as(grad), grad), None, None

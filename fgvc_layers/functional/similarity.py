@@ -1,0 +1,111 @@
+"""FFA's scores: how unlike the rest each token is, without the N x N matrix."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from itertools import combinations_with_replacement
+
+import torch
+from torch import Tensor
+
+from fgvc_layers.functional.checks import check_choice, check_tensor
+from fgvc_layers.functional.dispatch import is_exporting, operator, twin_of
+from fgvc_layers.functional.layout import sample_groups, working_dtype
+
+SIMILARITIES = ("cosine", "l2", "distance")
+
+# No two tokens count as closer than this share of their root-mean-square distance from the mean.
+L2_FLOOR = 1e-4
+_L2_TILE = 512
+
+
+def discrimination_scores(tokens: Tensor, similarity: str = "cosine") -> Tensor:
+    """Score tokens (B, N, C) by `-sum_j Sim(i, j) / N`: (B, N), highest for the most distinct.
+
+    The paper prints `1 / sum_j Sim(i, j)`. The order is the same while the sums are positive, and
+    this form stays right when they are not. Scores are float32 (float64 for float64 tokens)
+    whatever autocast says, and carry no gradient.
+
+    Args:
+        similarity: "cosine"; "l2", the inverse distance to every other token; or "distance", minus
+            the squared distance, which picks nearly what "l2" picks in linear time.
+
+    >>> discrimination_scores(torch.tensor([[[1.0, 0], [2, 0], [3, 0], [0, 1]]]))
+    tensor([[-0.7500, -0.7500, -0.7500, -0.2500]])
+    """
+    check_tensor("tokens", tokens, "(B, N, C)")
+    check_choice("similarity", similarity, SIMILARITIES)
+    return (_score if is_exporting() else _score_operator)(tokens.detach(), similarity)
+
+
+def _score(tokens: Tensor, similarity: str) -> Tensor:
+    if similarity == "cosine":
+        return cosine_scores(tokens)
+    if similarity == "l2":
+        # Rounding leaves up to about eight epsilons in |a|^2 + |b|^2 - 2ab. Taking that much off
+        # the norms puts exact duplicates on the floor, rather than somewhere near it.
+        return l2_scores(tokens, L2_FLOOR, 1 - 8 * torch.finfo(working_dtype(tokens)).eps)
+    distances = squared_distances_to_mean(tokens)
+    return distances + distances.mean(1, keepdim=True)
+
+
+@operator("scores", fake=lambda tokens, _: tokens.new_empty(tokens.shape[:2], dtype=working_dtype(tokens)))
+def _score_operator(tokens: Tensor, similarity: str) -> Tensor:
+    return _score(tokens, similarity)
+
+
+def _per_group(score: Callable[[Tensor], Tensor], tokens: Tensor) -> Tensor:
+    """Apply `score` to groups of samples at full precision."""
+    device, dtype = tokens.device.type, working_dtype(tokens)
+    with torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext():
+        return torch.cat([score(tokens[group].to(dtype)) for group in sample_groups(tokens)])
+
+
+def _centred(tokens: Tensor) -> Tensor:
+    return tokens - tokens.mean(1, keepdim=True)
+
+
+def _squared_norms(tokens: Tensor) -> Tensor:
+    # On a CPU, `vector_norm` is vectorised along adjacent elements only.
+    if tokens.stride(2) == 1:
+        return torch.linalg.vector_norm(tokens, dim=2).square()
+    return (tokens * tokens).sum(2)
+
+
+@twin_of("similarity")
+def cosine_scores(tokens: Tensor) -> Tensor:
+    def score(group: Tensor) -> Tensor:
+        # For unit tokens u, sum_j cos(i, j) = u_i . sum_j u_j.
+        squares = _squared_norms(group)[:, None]
+        # x / x turns a norm that overflowed into NaN, where 1 / x would pass it off as a zero token.
+        inverse_norms = torch.where(squares == 0, 0, squares.sqrt() / squares)
+        return (inverse_norms @ group @ group.mT * inverse_norms)[:, 0] / -group.shape[1]
+
+    return _per_group(score, tokens)
+
+
+@twin_of("similarity")
+def squared_distances_to_mean(tokens: Tensor) -> Tensor:
+    return _per_group(lambda group: _squared_norms(_centred(group)), tokens)
+
+
+@twin_of("similarity")
+def l2_scores(tokens: Tensor, floor: float, norm_scale: float) -> Tensor:
+    def score(group: Tensor) -> Tensor:
+        group = _centred(group)  # or |a|^2 + |b|^2 - 2ab cancels
+        squares = _squared_norms(group)
+        least = (squares.mean(1) * floor**2).clamp(min=1e-30)[:, None, None]
+        tiles = group.split(_L2_TILE, dim=1)
+        norms = (squares * norm_scale).split(_L2_TILE, dim=1)
+        sums = [torch.zeros_like(tile_norms) for tile_norms in norms]
+        # Distance is symmetric, so each pair of tiles serves both its rows and its columns.
+        for i, j in combinations_with_replacement(range(len(tiles)), 2):
+            pairs = norms[i][:, :, None] + norms[j][:, None]
+            pairs = pairs.baddbmm_(tiles[i], tiles[j].mT, alpha=-2).clamp_(min=least).rsqrt_()
+            if i == j:
+                pairs.mul_(1 - torch.eye(pairs.shape[1], device=pairs.device))
+            else:
+                sums[j] += pairs.sum(1)
+            sums[i] += pairs.sum(2)
+        return torch.cat(sums, dim=1) / -group.shape[1]
+
+    return _per_group(score, tokens)

@@ -1,0 +1,129 @@
+"""PMG's jigsaw: rearranging an image's tiles."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fgvc_layers.functional.checks import check_pair, check_tensor
+from fgvc_layers.functional.dispatch import is_exporting, operator, twin_of
+
+
+def jigsaw(images: Tensor, grid: int | Sequence[int], permutation: Tensor) -> Tensor:
+    """Rearrange the tiles of images (B, C, H, W): output tile t is input tile `permutation[b, t]`.
+
+    Tiles are counted row by row. Where a side does not divide by the grid, the largest centred
+    region that does is shuffled and the rim stays in place. Any dtype; keeps the memory format.
+    One image (C, H, W) takes a permutation (T,).
+
+    A CPU checks that each row is a permutation. A GPU would have to wait for the host to do so,
+    and clamps the values into range instead.
+
+    >>> jigsaw(torch.arange(4).view(1, 1, 2, 2), 2, torch.tensor([[3, 0, 1, 2]]))
+    tensor([[[[3, 0],
+              [1, 2]]]])
+    """
+    rows, columns = check_grid(images, grid)
+    check_tensor("permutation", permutation, "(B, T)", "(T)", floating=False)
+    expected = (*images.shape[:-3], rows * columns)
+    if permutation.shape != expected:
+        raise ValueError(
+            f"permutation must have shape {expected}, a tile number for each of the {rows} x {columns} "
+            f"tiles of each image, got {tuple(permutation.shape)}"
+        )
+    if permutation.is_floating_point() or permutation.is_complex() or permutation.dtype == torch.bool:
+        raise TypeError(f"permutation must hold integers, got {permutation.dtype}; convert it with .long()")
+    if images.ndim == 3:
+        return jigsaw(images[None], grid, permutation[None])[0]
+    permutation = permutation.to(images.device, torch.int64)
+    if is_exporting():
+        return _shuffle(images, permutation, rows, columns)
+    if images.requires_grad and torch.is_grad_enabled():
+        return _Jigsaw.apply(images, permutation, rows, columns)
+    return _jigsaw_operator(images, permutation, rows, columns)
+
+
+def check_grid(images: Tensor, grid: int | Sequence[int]) -> tuple[int, int]:
+    """Return the grid as (rows, columns), once it is known to fit the images."""
+    check_tensor("images", images, "(B, C, H, W)", "(C, H, W)", floating=False)
+    rows, columns = check_pair("grid", grid)
+    if rows > images.shape[-2] or columns > images.shape[-1]:
+        raise ValueError(
+            f"grid must not exceed the image's {images.shape[-2]} x {images.shape[-1]} pixels, got "
+            f"{rows} x {columns}; use a coarser grid, and images laid out as (B, C, H, W)"
+        )
+    return rows, columns
+
+
+def _is_channels_last(images: Tensor) -> bool:
+    return images.shape[1] > 1 and images.stride(1) == 1 and not images.is_contiguous()
+
+
+def _shuffle(images: Tensor, permutation: Tensor, rows: int, columns: int) -> Tensor:
+    channels, height, width = images.shape[1:]
+    top, left = height % rows // 2, width % columns // 2
+    if not _is_channels_last(images):
+        return move_tiles(images, permutation, rows, columns, top, left, width // columns)
+    # A channels-last image is one plane whose rows are C times as long.
+    plane = images.permute(0, 2, 3, 1).flatten(2)[:, None]
+    plane = move_tiles(plane, permutation, rows, columns, top, left * channels, width // columns * channels)
+    return plane[:, 0].unflatten(2, (width, channels)).permute(0, 3, 1, 2)
+
+
+def _fake_jigsaw(images: Tensor, permutation: Tensor, rows: int, columns: int) -> Tensor:
+    memory_format = torch.channels_last if _is_channels_last(images) else torch.contiguous_format
+    return torch.empty_like(images, memory_format=memory_format)
+
+
+@operator("jigsaw", fake=_fake_jigsaw)
+def _jigsaw_operator(images: Tensor, permutation: Tensor, rows: int, columns: int) -> Tensor:
+    if permutation.is_cpu:
+        wrong = permutation.sort().values != torch.arange(rows * columns)
+        if wrong.any():
+            raise ValueError(
+                f"each row of permutation must hold the numbers 0 to {rows * columns - 1} once each, "
+                f"got {permutation[wrong.any(1)][0].tolist()}"
+            )
+    return _shuffle(images, permutation, rows, columns)
+
+
+@twin_of("tiles")
+def move_tiles(
+    planes: Tensor, permutation: Tensor, rows: int, columns: int, top: int, left: int, tile_width: int
+) -> Tensor:
+    """Shuffle the grid of tiles that starts at (top, left) in each plane of (B, P, H, W)."""
+    batch, depth, height, width = planes.shape
+    tile_height = height // rows
+    inside = (..., slice(top, top + rows * tile_height), slice(left, left + columns * tile_width))
+    tiled = planes[inside]
+
+    # A strip is one pixel row of one tile. Number them in memory order, and gather them all at once.
+    strips = tiled.reshape(batch * depth * rows * tile_height * columns, tile_width)
+    tile = permutation.clamp(0, rows * columns - 1)
+    tile_start = tile // columns * (tile_height * columns) + tile % columns
+    within_tile = torch.arange(tile_height, device=planes.device) * columns
+    within_plane = tile_start.view(batch, 1, rows, 1, columns) + within_tile[:, None]
+    plane_start = torch.arange(batch * depth, device=planes.device) * (rows * tile_height * columns)
+    sources = plane_start.view(batch, depth, 1, 1, 1) + within_plane
+    shuffled = strips.index_select(0, sources.flatten()).view(tiled.shape)
+
+    if tiled.shape[2:] == (height, width):
+        return shuffled
+    with_rim = planes.clone(memory_format=torch.contiguous_format)
+    with_rim[inside] = shuffled
+    return with_rim
+
+
+class _Jigsaw(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, images: Tensor, permutation: Tensor, rows: int, columns: int) -> Tensor:
+        ctx.save_for_backward(permutation)
+        ctx.grid = (rows, columns)
+        # detach: autograd forbids in-place changes to a view that a Function returns.
+        return _jigsaw_operator(images, permutation, rows, columns).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        (permutation,) = ctx.saved_tensors
+        return jigsaw(grad, ctx.grid, permutation.argsort()), None, None, None

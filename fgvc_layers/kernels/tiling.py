@@ -1,0 +1,42 @@
+"""What the kernels over tokens (B, N, C) share: tile shapes, and 64-bit addressing under any strides."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+# Each kernel runs on a one-dimensional grid, since CUDA allows the other axes 65,535 programs only.
+
+
+def fit(size: int, most: int) -> int:
+    """The smallest power of two that covers `size`, up to `most`."""
+    return min(triton.next_power_of_2(size), most)
+
+
+def tile_shape(tokens: Tensor, elements: int, widest: int) -> tuple[int, int]:
+    """(tokens, channels) of a tile of about `elements`, up to `widest` along the axis adjacent in memory."""
+    _, count, channels = tokens.shape
+    if tokens.stride(1) < tokens.stride(2):
+        block_n = fit(count, widest)
+        return block_n, fit(channels, elements // block_n)
+    block_c = fit(channels, widest)
+    return fit(count, elements // block_c), block_c
+
+
+@triton.jit
+def split_program(blocks):
+    """This program's sample, and its block within the sample."""
+    program = tl.program_id(0).to(tl.int64)
+    return program // blocks, program % blocks
+
+
+@triton.jit
+def span(start, BLOCK: tl.constexpr):
+    return start + tl.arange(0, BLOCK).to(tl.int64)
+
+
+@triton.jit
+def load_tile(sample, n, c, count, channels, stride_n, stride_c):
+    """Tokens `n` and channels `c` of one sample as float32, with zeros beyond its ends; and that mask."""
+    inside = (n < count)[:, None] & (c < channels)[None, :]
+    tile = tl.load(sample + n[:, None] * stride_n + c[None, :] * stride_c, mask=inside, other=0.0)
+    return tile.to(tl.float32), inside
