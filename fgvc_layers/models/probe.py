@@ -1,0 +1,71 @@
+"""Learning what a timm network offers by running it once, rather than by its name."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Tap:
+    """One of the maps that `forward_intermediates` can return."""
+
+    channels: int
+    height: int
+    width: int
+    parameters: frozenset[int]  # the ids of those that it depends on
+
+
+@contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """Put `module` in eval mode, then return each submodule to the mode it had."""
+    modes = [(submodule, submodule.training) for submodule in module.modules()]
+    module.eval()
+    try:
+        yield
+    finally:
+        for submodule, training in modes:
+            submodule.train(training)
+
+
+def blank_image(net: nn.Module, input_size: Sequence[int]) -> Tensor:
+    return next(net.parameters()).new_zeros(1, *input_size)
+
+
+def find_taps(net: Any, input_size: Sequence[int]) -> list[Tap]:
+    with evaluating(net), torch.enable_grad():
+        maps = net.forward_intermediates(blank_image(net, input_size), norm=True, intermediates_only=True)
+    if not all(isinstance(stage, Tensor) and stage.ndim == 4 for stage in maps):
+        raise ValueError("its stages are not single (B, C, H, W) maps")
+    return [Tap(x.shape[1], x.shape[2], x.shape[3], parameters_behind(x)) for x in maps]
+
+
+def parameters_behind(output: Tensor) -> frozenset[int]:
+    """The ids of the parameters in `output`'s autograd graph."""
+    seen, pending = set(), [output.grad_fn]
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            pending.extend(parent for parent, _ in node.next_functions)
+    return frozenset(id(node.variable) for node in seen if hasattr(node, "variable"))
+
+
+def choose_stages(taps: Sequence[Tap], count: int | None) -> list[int]:
+    """Pick the last `count` stages as the papers mean them, or up to four for None.
+
+    A stage ends where the resolution is about to change. A network of one resolution, such as a
+    ViT, is cut into equal runs of blocks instead: its last three blocks are nearly the same map.
+    """
+    # A tap that learns nothing beyond the one before, like VGG's last max pool, is no stage.
+    learning = [i for i, tap in enumerate(taps) if i == 0 or tap.parameters - taps[i - 1].parameters]
+    ends = sorted({(taps[i].height, taps[i].width): i for i in learning}.values())
+    if len(ends) >= (count or 3):
+        return ends[-(count or 4) :]
+    if count is not None and count > len(learning):
+        raise ValueError(f"it has {len(learning)} stages, and {count} were asked for")
+    runs = min(max(count or 4, 4), len(learning))
+    return [learning[len(learning) * (run + 1) // runs - 1] for run in range(runs)][-(count or runs) :]
