@@ -1,0 +1,91 @@
+"""Replaying a step as a CUDA graph, which takes the launches off the host."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import SGD, Adam, Optimizer
+
+# Compilation, cuDNN's search and the optimiser's state all happen in these calls, and not in a capture.
+_EAGER_CALLS = 3
+
+
+class _Recording(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    inputs: list[Tensor]
+    output: Tensor
+
+
+class Replay:
+    """Runs a function of CUDA tensors eagerly a few times, then records it and replays the recording."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = torch.cuda.Stream(device)
+        # Only one recording runs at a time and its output is copied, so they can share memory.
+        self._pool = torch.cuda.graph_pool_handle()
+        self._calls: Counter[Hashable] = Counter()
+        self.recordings: dict[Hashable, _Recording] = {}
+
+    def __call__(
+        self, function: Callable[..., Tensor], inputs: Sequence[Tensor], variant: Hashable
+    ) -> Tensor:
+        """Return `function(*inputs)`. Calls with equal `variant` and shapes must do the same work."""
+        key = (variant, *((x.shape, x.dtype) for x in inputs))
+        self._calls[key] += 1
+        with torch.cuda.device(self._device):
+            if self._calls[key] <= _EAGER_CALLS:
+                return self._run_on_own_stream(function, inputs)
+            if key not in self.recordings:
+                self.recordings[key] = self._record(function, [x.clone() for x in inputs])
+            recording = self.recordings[key]
+            for slot, x in zip(recording.inputs, inputs, strict=True):
+                slot.copy_(x)
+            recording.graph.replay()
+            return recording.output.clone()
+
+    def _run_on_own_stream(self, function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> Tensor:
+        # Autograd ties a parameter to the stream that first used it, and the default cannot be captured.
+        caller = torch.cuda.current_stream()
+        self._stream.wait_stream(caller)
+        with torch.cuda.stream(self._stream):
+            output = function(*inputs)
+        caller.wait_stream(self._stream)
+        return output.clone()
+
+    def _record(self, function: Callable[..., Tensor], inputs: list[Tensor]) -> _Recording:
+        graph = torch.cuda.CUDAGraph()
+        # thread_local: a data loader's thread may pin memory meanwhile.
+        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+            output = function(*inputs)
+        return _Recording(graph, inputs, output)
+
+
+class DeviceRates:
+    """Lends an optimiser learning rates that live on the device, where a replay reads them afresh."""
+
+    def __init__(self, optimizer: Optimizer, device: torch.device) -> None:
+        inner = getattr(optimizer, "optimizer", optimizer)  # accelerate wraps it
+        if not isinstance(inner, (SGD, Adam)) or not all(g.get("fused") for g in optimizer.param_groups):
+            raise ValueError(
+                "compile=True on CUDA needs SGD, Adam or AdamW with fused=True, since others fix their "
+                f"learning rate in the graph; got {type(inner).__name__}(fused={inner.defaults.get('fused')})"
+            )
+        self._optimizer = optimizer
+        self._rates = [torch.zeros((), device=device, dtype=torch.float32) for _ in optimizer.param_groups]
+
+    def __enter__(self) -> None:
+        groups = self._optimizer.param_groups
+        self._own: list[dict[str, object]] = [
+            {key: group[key] for key in ("lr", "capturable") if key in group} for group in groups
+        ]
+        for group, rate in zip(groups, self._rates, strict=True):
+            group["lr"] = rate.fill_(group["lr"])
+            if "capturable" in group:
+                group["capturable"] = True
+
+    def __exit__(self, *_: object) -> None:
+        for group, own in zip(self._optimizer.param_groups, self._own, strict=True):
+            group.update(own)

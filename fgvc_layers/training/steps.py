@@ -1,0 +1,130 @@
+"""A whole training or prediction step for any of our models, with one switch to compile and graph it."""
+
+from collections.abc import Callable, Hashable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from fgvc_layers.functional.checks import check_choice
+from fgvc_layers.models import PMG
+from fgvc_layers.models.compilation import compile_blocks
+from fgvc_layers.training.progressive import SCHEDULES, Criterion, progressive_step
+from fgvc_layers.training.replay import DeviceRates, Replay
+from fgvc_layers.training.update import Update, autocast_to
+
+# One class of block is compiled for each stage's shape, mode and batch size; torch stops at 8.
+_COMPILATIONS_PER_CLASS = 128
+
+
+class _Step:
+    def __init__(self, model: nn.Module, compile: bool) -> None:
+        self.model, self._compiled = model, compile
+        self._device = next(model.parameters()).device
+        if compile:
+            compile_blocks(model)
+        # DDP finds PMG's idle heads on the host at each update, which a graph cannot do.
+        distributed = any(isinstance(module, DistributedDataParallel) for module in model.modules())
+        self.replay = (
+            Replay(self._device) if compile and self._device.type == "cuda" and not distributed else None
+        )
+
+    def _run(self, function: Callable[..., Tensor], *inputs: Tensor, variant: Hashable) -> Tensor:
+        if not self._compiled:
+            return function(*inputs)
+        with torch._dynamo.config.patch(recompile_limit=_COMPILATIONS_PER_CLASS):
+            if self.replay is None:
+                return function(*inputs)
+            return self.replay(function, inputs, (variant, self.model.training))
+
+
+class TrainStep(_Step):
+    """Trains on a batch at each call, and returns the loss of each update made: (updates,).
+
+    A PMG model gets `progressive_step`, whose options these are; any other gets one update.
+
+    Args:
+        compile: Compile the model's repeated blocks in place and, on one CUDA device, replay the
+            whole step as a CUDA graph. That needs a fused optimiser. Replays follow its learning
+            rates and draw fresh jigsaws; its other settings stay as they were when recorded.
+
+    >>> from fgvc_layers import transifc
+    >>> model = transifc("resnet18", 10, pretrained_backbone=False, img_size=32)
+    >>> step = TrainStep(model, torch.optim.AdamW(model.parameter_groups(1e-4, 1e-3), fused=True))
+    >>> step(torch.randn(4, 3, 32, 32), torch.arange(4)).shape
+    torch.Size([1])
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        *,
+        compile: bool = False,
+        schedule: str = "paper",
+        jigsaw: bool = True,
+        criterion: Criterion = F.cross_entropy,
+        **update_options: Any,
+    ) -> None:
+        check_choice("schedule", schedule, SCHEDULES)
+        super().__init__(model, compile)
+        self.iteration = 0
+        self._update = Update(optimizer, **update_options)
+        self._schedule, self._jigsaw, self._criterion = schedule, jigsaw, criterion
+        self._pmg = next((module for module in model.modules() if isinstance(module, PMG)), None)
+        self._rates = nullcontext() if self.replay is None else DeviceRates(optimizer, self._device)
+
+    def __call__(self, images: Tensor, labels: Tensor) -> Tensor:
+        turn = self.iteration % self._pmg.num_stages if self._pmg and self._schedule == "rotate" else 0
+        with self._rates:
+            losses = self._run(self._train, images, labels, variant=turn)
+        self.iteration += 1
+        return losses
+
+    def _train(self, images: Tensor, labels: Tensor) -> Tensor:
+        if self._pmg is None:
+            return self._update(lambda: self._criterion(self.model(images), labels), images.device)[None]
+        losses = progressive_step(
+            self.model,
+            images,
+            labels,
+            schedule=self._schedule,
+            iteration=self.iteration,
+            criterion=self._criterion,
+            jigsaw=self._jigsaw,
+            **vars(self._update),
+        )
+        return torch.stack(losses)
+
+
+class PredictStep(_Step):
+    """Calls a model in eval mode, without gradients. `compile` is as for `TrainStep`.
+
+    >>> from fgvc_layers import plain
+    >>> model = plain("resnet18", 10, pretrained_backbone=False, img_size=32).eval()
+    >>> PredictStep(model)(torch.randn(1, 3, 32, 32)).shape
+    torch.Size([1, 10])
+    """
+
+    def __init__(
+        self, model: nn.Module, *, compile: bool = False, autocast_dtype: torch.dtype | None = None
+    ) -> None:
+        super().__init__(model, compile)
+        self._autocast_dtype = autocast_dtype
+
+    @torch.no_grad()
+    def __call__(self, images: Tensor, **forward_options: Hashable) -> Tensor:
+        if self.model.training:
+            raise ValueError(
+                "prediction needs a model in eval mode, got one in train mode; call model.eval()"
+            )
+
+        def predict(images: Tensor) -> Tensor:
+            with autocast_to(self._autocast_dtype, images.device):
+                return self.model(images, **forward_options)
+
+        return self._run(predict, images, variant=tuple(forward_options.items()))
