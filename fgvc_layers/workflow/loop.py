@@ -1,0 +1,172 @@
+"""The epochs of a training run, on one device or several."""
+
+import math
+import time
+from collections.abc import Sequence
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor, nn
+
+from fgvc_layers.models import PMG, Classifier
+from fgvc_layers.training import PredictStep, Recipe, TrainStep
+from fgvc_layers.workflow.batches import (
+    AugmentedPhotos,
+    Normalise,
+    Photos,
+    SeededShuffle,
+    derive_seed,
+    make_loader,
+)
+from fgvc_layers.workflow.layouts import Sample
+from fgvc_layers.workflow.photos import progress_bar
+from fgvc_layers.workflow.run_folder import Checkpoint, Metrics
+from fgvc_layers.workflow.splitting import TrainingData
+
+# Reading the loss makes the host wait for the device, so it is not done at every step.
+_STEPS_BETWEEN_READS = 10
+
+
+class Loop:
+    def __init__(
+        self,
+        accelerator: Accelerator,
+        model: Classifier,
+        photos: TrainingData,
+        recipe: Recipe,
+        seed: int,
+        compile: bool,
+        grad_checkpointing: bool,
+        workers: int | None,
+    ) -> None:
+        self.accelerator, self.model, self.photos, self.recipe, self.seed = (
+            accelerator,
+            model,
+            photos,
+            recipe,
+            seed,
+        )
+        self.metrics: list[Metrics] = []
+        device = accelerator.device
+        batch_size = min(recipe.batch_size, len(photos.train) // accelerator.num_processes)
+        if batch_size < (2 if isinstance(model, PMG) else 1):
+            raise ValueError(
+                f"each device needs a batch of 1 photo or more, and PMG of 2, got {batch_size}; "
+                "raise batch_size, or add photos"
+            )
+        if compile and accelerator.scaler is not None:
+            raise ValueError(
+                "compile needs precision 'bf16' or 'no', got 'fp16', whose loss scaling waits on the host"
+            )
+
+        model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self._recomputed: list[Tensor] = []
+        if grad_checkpointing:
+            model.set_grad_checkpointing()
+            norms = (m for m in model.backbone.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm))
+            self._recomputed = [buffer for norm in norms for buffer in norm.buffers()]
+
+        self._order = SeededShuffle(len(photos.train), seed)
+        train_set = AugmentedPhotos(model, *self._numbered(photos.train))
+        val_set = Photos(model, *self._numbered(photos.val))
+        self.wrapped, self.optimizer, self._train_loader, self._val_loader = accelerator.prepare(
+            model,
+            recipe.make_optimizer(model),
+            # A short last batch would upset BatchNorm; other photos are left over in each epoch.
+            make_loader(train_set, batch_size, device, workers, sampler=self._order, drop_last=True),
+            make_loader(val_set, recipe.batch_size, device, workers),
+        )
+        self._peak_rates = [group["lr"] for group in self.optimizer.param_groups]
+        self._normalise = Normalise(model)
+        self._train_step = TrainStep(
+            self.wrapped,
+            self.optimizer,
+            compile=compile,
+            schedule=recipe.schedule,
+            jigsaw=recipe.jigsaw,
+            criterion=recipe.make_criterion(),
+            backward=self._backward,
+        )
+        self._predict_step = PredictStep(self.wrapped, compile=compile)
+
+    def run_epoch(self) -> Metrics:
+        epoch, start = len(self.metrics) + 1, time.perf_counter()
+        loss = self._train(epoch)
+        metrics = {"epoch": epoch, "train_loss": loss, "val_top1": self._validate(epoch)}
+        self.metrics.append(metrics)
+        return {**metrics, "seconds": time.perf_counter() - start}
+
+    def checkpoint(self) -> Checkpoint:
+        scaler = self.accelerator.scaler
+        optimizer = self.optimizer.state_dict()["state"]
+        return Checkpoint(
+            self.model.state_dict(), optimizer, scaler.state_dict() if scaler else {}, self.metrics
+        )
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        self.model.load_state_dict(checkpoint.model)
+        self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": checkpoint.optimizer})
+        # A fused optimiser pairs elements by their place in memory, and files are never channels-last.
+        for parameter, state in self.optimizer.state.items():
+            for name, value in state.items():
+                if value.shape == parameter.shape:
+                    state[name] = torch.empty_like(parameter).copy_(value)
+        if self.accelerator.scaler and checkpoint.scaler:
+            self.accelerator.scaler.load_state_dict(checkpoint.scaler)
+        self.metrics = checkpoint.metrics
+
+    def _numbered(self, samples: Sequence[Sample]) -> tuple[list, list[int]]:
+        numbers = {name: number for number, name in enumerate(self.photos.classes)}
+        return [sample.path for sample in samples], [numbers[sample.label] for sample in samples]
+
+    def _backward(self, loss: Tensor) -> None:
+        # Recomputing a checkpointed BatchNorm would count the batch twice in its running statistics.
+        statistics = [buffer.clone() for buffer in self._recomputed]
+        self.accelerator.backward(loss)
+        for buffer, before in zip(self._recomputed, statistics, strict=True):
+            buffer.copy_(before)
+        if self.recipe.max_grad_norm:
+            self.accelerator.clip_grad_norm_(self.model.parameters(), self.recipe.max_grad_norm)
+
+    def _train(self, epoch: int) -> float:
+        """Train for an epoch, and return the mean over its batches of the updates' summed losses."""
+        self.wrapped.train()
+        self._order.current_epoch = epoch
+        torch.manual_seed(derive_seed(self.seed, epoch, self.accelerator.process_index))
+        steps = len(self._train_loader)
+        self._train_step.iteration = (epoch - 1) * steps
+        total, mean = torch.zeros((), device=self.accelerator.device), math.nan
+        bar = progress_bar(self._train_loader, f"epoch {epoch}", self.accelerator.is_main_process)
+        for done, (images, labels) in enumerate(bar, 1):
+            factor = self.recipe.lr_factor(self._train_step.iteration, steps * self.recipe.epochs)
+            for group, peak in zip(self.optimizer.param_groups, self._peak_rates, strict=True):
+                group["lr"] = peak * factor
+            total += self._train_step(self._normalise(images), labels).sum()
+            if done % _STEPS_BETWEEN_READS == 0 or done == steps:
+                mean = self._require_finite(total, "loss", epoch) / done
+                bar.set_postfix(loss=f"{mean:.3f}", refresh=False)
+        return mean
+
+    def _validate(self, epoch: int) -> float:
+        self.wrapped.eval()
+        correct = total = torch.zeros((), device=self.accelerator.device)
+        for images, labels in progress_bar(self._val_loader, "validating", self.accelerator.is_main_process):
+            logits = self._predict_step(self._normalise(images))
+            # This drops the photos that were repeated to give every device a full batch.
+            correct = correct + self.accelerator.gather_for_metrics(logits.argmax(1) == labels).sum()
+            total = total + logits.float().mean()
+        # The last update can ruin the weights after the last loss was taken.
+        self._require_finite(total, "model's output", epoch)
+        return 100 * correct.item() / len(self.photos.val)
+
+    def _require_finite(self, value: Tensor, name: str, epoch: int) -> float:
+        """The mean of `value` over the processes, which all stop together if it is not finite."""
+        mean = self.accelerator.reduce(value, "mean").item()
+        if not math.isfinite(mean):
+            kept = (
+                f"the checkpoint of epoch {epoch - 1} is kept" if epoch > 1 else "no checkpoint was written"
+            )
+            raise FloatingPointError(
+                f"the {name} became non-finite ({mean}) in epoch {epoch}; {kept}. Try lower learning rates"
+            )
+        return mean

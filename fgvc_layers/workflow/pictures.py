@@ -1,0 +1,91 @@
+"""Drawing: training curves, and maps laid over photos."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+from matplotlib.font_manager import fontManager
+from matplotlib.patches import Rectangle
+from matplotlib.ticker import MaxNLocator
+from torch import Tensor
+
+from fgvc_layers.functional.checks import check_choice
+from fgvc_layers.models.saving import replacing
+from fgvc_layers.workflow.photos import open_photo
+
+_PANEL_INCHES, _PANEL_PIXELS = 2.2, 512
+# matplotlib's own font has no Chinese, Japanese or Korean.
+_WIDER_FONTS = ("Noto Sans CJK JP", "Arial Unicode MS", "Microsoft YaHei", "Malgun Gothic")
+
+
+class Row(NamedTuple):
+    """A photo, and maps (H, W) to lay over its `box`: heat for floats, a spotlight for booleans."""
+
+    path: Path
+    title: str
+    box: tuple[float, float, float, float]
+    overlays: Mapping[str, Tensor]
+
+
+def check_picture_path(path: Path, sources: Sequence[Path]) -> None:
+    check_choice(
+        "the picture's suffix", path.suffix.lower(), (".png", ".jpg", ".jpeg", ".webp", ".pdf", ".svg")
+    )
+    if path.exists() and any(path.samefile(source) for source in sources):
+        raise ValueError(f"the picture would overwrite the photo {path}; choose another name")
+
+
+def draw_curves(metrics: Sequence[Mapping[str, float]], path: Path) -> None:
+    figure = Figure(figsize=(8, 3), layout="constrained")
+    curves = {"train_loss": "training loss", "val_top1": "held-out top-1 (%)"}
+    for axes, (key, title) in zip(figure.subplots(1, 2), curves.items(), strict=True):
+        axes.plot([row["epoch"] for row in metrics], [row[key] for row in metrics], marker=".")
+        axes.set(title=title, xlabel="epoch")
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        axes.grid(alpha=0.3)
+    _save(figure, path)
+
+
+def draw_rows(rows: Sequence[Row], path: Path) -> None:
+    columns = 1 + len(rows[0].overlays)
+    figure = Figure(
+        figsize=(_PANEL_INCHES * columns, (_PANEL_INCHES + 0.2) * len(rows)), layout="constrained"
+    )
+    fonts = ["DejaVu Sans", *sorted(set(_WIDER_FONTS).intersection(fontManager.get_font_names()))]
+    for row, panels in zip(rows, figure.subplots(len(rows), columns, squeeze=False), strict=True):
+        photo = open_photo(row.path)
+        width, height = photo.size
+        photo.thumbnail((_PANEL_PIXELS, _PANEL_PIXELS))
+        for axes, (title, overlay) in zip(panels, [(row.title, None), *row.overlays.items()], strict=True):
+            axes.imshow(photo, extent=(0, width, height, 0))
+            _lay_over(axes, overlay, row.box)
+            axes.set(xlim=(0, width), ylim=(height, 0))
+            axes.set_axis_off()
+            # parse_math: a class name may hold dollar signs.
+            text = title.encode(errors="replace").decode()
+            axes.set_title(text, fontsize=9, fontfamily=fonts, parse_math=False, usetex=False)
+    _save(figure, path)
+
+
+def _lay_over(axes: Any, overlay: Tensor | None, box: tuple[float, float, float, float]) -> None:
+    left, top, right, bottom = box
+    extent = (left, right, bottom, top)
+    if overlay is None:
+        axes.add_patch(
+            Rectangle((left, top), right - left, bottom - top, fill=False, color="white", linestyle=":")
+        )
+    elif overlay.dtype == torch.bool:
+        shade = np.zeros((*overlay.shape, 4))
+        shade[..., 3] = np.where(overlay.numpy(), 0, 0.7)
+        axes.imshow(shade, extent=extent, interpolation="nearest")
+    else:
+        axes.imshow(overlay.numpy(), extent=extent, cmap="inferno", alpha=0.6, interpolation="bilinear")
+
+
+def _save(figure: Figure, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as partial:
+        figure.savefig(partial, format=path.suffix[1:].lower(), dpi=100)

@@ -1,0 +1,145 @@
+"""Starting and resuming a training run."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import asdict, fields, replace
+from inspect import signature
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import Accelerator, DataLoaderConfiguration, DistributedDataParallelKwargs
+from accelerate.utils import broadcast_object_list
+
+from fgvc_layers.functional.checks import check_choice, check_count
+from fgvc_layers.models import FACTORIES, Classifier, transifc
+from fgvc_layers.training import Recipe, default_recipe
+from fgvc_layers.workflow.batches import derive_seed
+from fgvc_layers.workflow.loop import Loop
+from fgvc_layers.workflow.photos import StrPath
+from fgvc_layers.workflow.run_folder import Metrics, RunFolder
+from fgvc_layers.workflow.splitting import read_training_data
+
+_log = logging.getLogger(__name__)
+
+
+def train(
+    data: StrPath,
+    out: StrPath,
+    *,
+    method: str = "transifc",
+    backbone: str | None = None,
+    img_size: int | Sequence[int] = 448,
+    seed: int = 0,
+    resume: bool = False,
+    compile: bool = False,
+    precision: str = "auto",
+    grad_checkpointing: bool = False,
+    workers: int | None = None,
+    **settings: Any,
+) -> list[Metrics]:
+    """Train on a folder of photos, and return each epoch's metrics. `out` then opens with `load`.
+
+    Runs on every device that `torchrun` or `accelerate launch` starts it on. The model kept is the
+    last epoch's: choosing one by its validation score would make that score flatter it.
+
+    Args:
+        method: "transifc", "transifc_plus", "pmg" or "plain".
+        backbone: A timm name; by default the method's own.
+        resume: Go on with the run in `out`, or start it if there is none yet.
+        compile: Compile and graph the steps; see `TrainStep`.
+        precision: "bf16", "fp16" or "no"; "auto" is mixed precision on a GPU.
+        grad_checkpointing: Recompute the backbone's activations, to save memory.
+        workers: Processes that decode photos; by default none on a CPU, and one a core beside a GPU.
+        settings: Fields of `Recipe`, such as `epochs` and `batch_size`, and arguments of the
+            method's factory, such as `k`.
+    """
+    recipe, model_args = _split_settings(method, settings)
+    model_args |= {"img_size": img_size} | ({"backbone": backbone} if backbone else {})
+    check_count("seed", seed, minimum=0)
+    accelerator = _make_accelerator(method, precision)
+    is_main = accelerator.is_main_process
+    folder = RunFolder(Path(out))
+    if is_main:
+        folder.check_usable(resume)
+
+    photos = read_training_data(data, seed, progress=is_main)
+    torch.manual_seed(derive_seed(seed, "weights"))
+    model = FACTORIES[method](num_classes=len(photos.classes), **model_args)
+    model.pretrained_cfg.update(
+        label_names=photos.classes, crop_pct=recipe.crop_pct, crop_mode=recipe.crop_mode
+    )
+    loop = Loop(accelerator, model, photos, recipe, seed, compile, grad_checkpointing, workers)
+    record = {
+        "method": method,
+        **model.factory_args,
+        "pretrained_backbone": model_args.get("pretrained_backbone", True),
+        **asdict(recipe),
+        "seed": seed,
+        "processes": accelerator.num_processes,
+        "classes": photos.classes,
+        "photos": photos.fingerprint,
+    }
+
+    with closing(folder):
+        # Only the main process touches the folder, so the machines need not share a disk.
+        (checkpoint,) = broadcast_object_list(
+            [folder.claim(resume, record, photos.trained_on) if is_main else None]
+        )
+        if checkpoint is not None:
+            loop.restore(checkpoint)
+        del checkpoint
+        if is_main:
+            _log.info(_describe(model, loop))
+            if loop.metrics:
+                folder.publish(model, loop.metrics)  # the run may have died between the two writes
+        while len(loop.metrics) < recipe.epochs:
+            metrics = loop.run_epoch()
+            if is_main:
+                folder.write_checkpoint(loop.checkpoint())
+                folder.publish(model, loop.metrics)
+                _log.info(_EPOCH_LINE.format(**metrics, epochs=recipe.epochs))
+        accelerator.wait_for_everyone()
+    return loop.metrics
+
+
+_EPOCH_LINE = (
+    "epoch {epoch}/{epochs}: loss {train_loss:.3f}, held-out top-1 {val_top1:.1f}% ({seconds:.0f} s)"
+)
+
+
+def _split_settings(method: str, settings: dict[str, Any]) -> tuple[Recipe, dict[str, Any]]:
+    recipe = default_recipe(method)
+    of_recipe = {field.name for field in fields(Recipe)}
+    factory = transifc if method == "transifc_plus" else FACTORIES[method]
+    of_model = signature(factory).parameters.keys() - {"num_classes"}
+    if unknown := sorted(settings.keys() - of_recipe - of_model):
+        raise ValueError(
+            f"{method} has no setting {unknown[0]!r}; it has {', '.join(sorted(of_recipe | of_model))}"
+        )
+    recipe = replace(recipe, **{key: value for key, value in settings.items() if key in of_recipe})
+    return recipe, {key: value for key, value in settings.items() if key in of_model}
+
+
+def _make_accelerator(method: str, precision: str) -> Accelerator:
+    check_choice("precision", precision, ("auto", "no", "bf16", "fp16"))
+    if precision == "auto":
+        on_gpu = torch.cuda.is_available()
+        precision = "no" if not on_gpu else "bf16" if torch.cuda.is_bf16_supported(False) else "fp16"
+    return Accelerator(
+        cpu=not torch.accelerator.is_available(),  # or CPU processes would each train alone
+        mixed_precision=precision,
+        dataloader_config=DataLoaderConfiguration(non_blocking=torch.cuda.is_available()),
+        rng_types=[],
+        kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=method == "pmg")],
+    )
+
+
+def _describe(model: Classifier, loop: Loop) -> str:
+    photos = loop.photos
+    return (
+        f"{model.factory_args['backbone']} on {loop.accelerator.device}: {len(photos.classes)} classes, "
+        f"{len(photos.train)} photos to train on, {len(photos.val)} held out"
+        + (f"; resuming after epoch {len(loop.metrics)}" if loop.metrics else "")
+    )
