@@ -1,0 +1,77 @@
+"""The inputs that layers are timed on. A GPU takes every combination, and a CPU a spread of them."""
+
+import itertools
+import math
+from typing import NamedTuple
+
+import torch
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda" if ON_GPU else "cpu")
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "uint8": torch.uint8}
+_CACHE_BYTES = (200 if ON_GPU else 64) * 2**20
+
+
+class Case(NamedTuple):
+    batch: int
+    channels: int
+    side: int
+    dtype: str
+    layout: str  # the order in memory
+
+    def __str__(self):
+        return f"{self.batch} x {self.channels} x {self.side}² {self.dtype} {self.layout}"
+
+    def inputs(self, requires_grad=False):
+        """Maps (B, C, H, W), enough of them that taking turns overflows the cache."""
+        shape, dtype = (self.batch, self.channels, self.side, self.side), _DTYPES[self.dtype]
+        memory_format = torch.channels_last if self.layout == "NHWC" else torch.contiguous_format
+        first = torch.empty(shape, device=DEVICE, dtype=dtype, memory_format=memory_format)
+        first = first.random_() if dtype == torch.uint8 else first.normal_()
+        copies = min(math.ceil(_CACHE_BYTES / first.nbytes), 64)
+        return [x.requires_grad_(requires_grad) for x in [first, *(first.clone() for _ in range(copies - 1))]]
+
+
+def _cases(on_cpu, dtypes=("fp32", "bf16")):
+    if not ON_GPU:
+        return [Case(*case) for case in on_cpu]
+    shapes = dict.fromkeys(case[1:3] for case in on_cpu)
+    every = itertools.product(shapes, (1, 16, 64), dtypes, ("NCHW", "NHWC"))
+    return [Case(batch, *shape, dtype, layout) for shape, batch, dtype, layout in every]
+
+
+# Swin-B's four stages at 448 px, a ViT-B's 1,369 tokens, and an odd size.
+FFA = _cases(
+    [
+        (16, 1024, 14, "fp32", "NHWC"),
+        (64, 1024, 14, "bf16", "NCHW"),
+        (16, 512, 28, "fp32", "NCHW"),
+        (1, 256, 56, "fp32", "NHWC"),
+        (1, 128, 112, "fp32", "NHWC"),
+        (1, 768, 37, "bf16", "NHWC"),
+        (3, 97, 23, "fp32", "NHWC"),
+    ]
+)
+JIGSAW = _cases(
+    [
+        (16, 3, 448, "fp32", "NCHW"),
+        (64, 3, 448, "uint8", "NCHW"),
+        (16, 3, 448, "fp32", "NHWC"),
+        (1, 3, 224, "fp32", "NCHW"),
+        (16, 3, 299, "fp32", "NCHW"),
+    ],
+    dtypes=("fp32", "bf16", "uint8"),
+)
+# The maps that PMG's three heads pool at 448 px.
+HEAD = _cases(
+    [
+        (16, 1024, 56, "fp32", "NHWC"),
+        (16, 1024, 28, "fp32", "NCHW"),
+        (16, 1024, 14, "fp32", "NHWC"),
+        (64, 1024, 14, "bf16", "NHWC"),
+        (1, 1024, 56, "fp32", "NCHW"),
+    ]
+)
+# Swin-B's first stage; HSFA takes it with the next two.
+HSFA = _cases([(16, 128, 112, "fp32", "NCHW"), (16, 128, 112, "bf16", "NHWC"), (1, 128, 112, "fp32", "NHWC")])

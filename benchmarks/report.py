@@ -1,0 +1,109 @@
+"""Turn pytest-benchmark's results into the tables and the plot of docs/performance.md.
+
+python -m benchmarks.report results.json
+"""
+
+import json
+import re
+import sys
+from collections import defaultdict
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+DOCS = Path(__file__).parents[1] / "docs"
+FLOORS = ("copy", "steps alone")
+GOAL = 2
+
+
+def read(results):
+    """{table: {row: {form: measurement}}}, with each measurement's seconds a call and their spread."""
+    tables = defaultdict(lambda: defaultdict(dict))
+    for entry in results["benchmarks"]:
+        info, stats = entry["extra_info"], entry["stats"]
+        timing = {"seconds": stats["median"] / info["calls"], "spread": stats["iqr"] / stats["median"]}
+        tables[info["table"]][info["row"]][info["form"]] = info | timing
+    return tables
+
+
+def rivals(forms):
+    return {
+        form: found for form, found in forms.items() if not form.startswith("ours") and form not in FLOORS
+    }
+
+
+def speedup(forms, key="seconds"):
+    """The fastest alternative's time over ours, at our fastest that does the same work."""
+    ours = [forms[form][key] for form in ("ours", "ours, compile=True") if key in forms.get(form, {})]
+    others = [found[key] for found in rivals(forms).values() if key in found]
+    return min(others) / min(ours) if ours and others else None
+
+
+def milliseconds(seconds):
+    return f"{1000 * seconds:,.0f}" if seconds >= 0.1 else f"{1000 * seconds:.3g}"
+
+
+def cells(forms, columns):
+    def joined(values):
+        return " / ".join(values) or "-"
+
+    keys = ("seconds", "device_seconds")
+    times = [
+        joined(milliseconds(forms[form][key]) for key in keys if key in forms.get(form, {}))
+        for form in columns
+    ]
+    ratios = joined(f"**{ratio:.2f}x**" for key in keys if (ratio := speedup(forms, key)))
+    peaks = joined(
+        f"{forms[f]['peak_bytes'] / 2**20:,.1f}"
+        for f in ("ours", "paper")
+        if "peak_bytes" in forms.get(f, {})
+    )
+    return [*times, ratios, f"{forms['ours']['spread']:.0%}", peaks]
+
+
+def markdown(tables):
+    for table, rows in tables.items():
+        columns = list(dict.fromkeys(form for forms in rows.values() for form in forms))
+        header = ["input", *columns, "speed-up", "spread", "peak MiB"]
+        body = [[row, *cells(forms, columns)] for row, forms in rows.items()]
+        lines = [header, ["---", *["---:"] * (len(header) - 1)], *body]
+        yield f"### {table}\n\n" + "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def plot(tables, title, path):
+    figure = Figure(figsize=(8, 3.6), layout="constrained")
+    axes = figure.subplots()
+    ratios = {table: list(filter(None, map(speedup, rows.values()))) for table, rows in tables.items()}
+    for table, values in ratios.items():
+        axes.plot(values, [table] * len(values), "o", color="tab:blue", alpha=0.6)
+    axes.axvline(1, color="black", linewidth=1)
+    axes.axvline(GOAL, color="grey", linestyle="--", linewidth=1)
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:g}x")
+    axes.invert_yaxis()
+    axes.set(title=title, xlabel="speed-up over the fastest alternative, a dot for each row")
+    figure.savefig(path, dpi=100)
+
+
+def main(path):
+    results = json.loads(Path(path).read_text(encoding="utf-8"))
+    machine, tables = results["machine_info"], read(results)
+    device, page = machine["device"], DOCS / "performance.md"
+    plot(tables, machine["hardware"], DOCS / f"speedups-{device}.png")
+    parts = [
+        f"{machine['hardware']}; {machine['libraries']}.",
+        f"![Speed-ups](speedups-{device}.png)",
+        *markdown(tables),
+    ]
+    section = f"<!-- {device} -->\n" + "\n\n".join(parts) + f"\n<!-- /{device} -->"
+    text = re.sub(
+        f"<!-- {device} -->.*<!-- /{device} -->",
+        lambda _: section,
+        page.read_text(encoding="utf-8"),
+        flags=re.S,
+    )
+    page.write_text(text, encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
