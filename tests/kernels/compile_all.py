@@ -1,0 +1,60 @@
+"""Compile every kernel for one GPU architecture, with no GPU: `python -m tests.kernels.compile_all 90`.
+
+The real launchers run against a stand-in driver, so Triton specialises each argument as it would on a GPU.
+"""
+
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from fgvc_layers.kernels import norm_pool, selection, similarity, tiles
+
+# What a block may use on the smallest card of these architectures.
+SHARED_MEMORY = 99 * 1024
+
+
+class Driver:
+    def __init__(self, architecture):
+        self.get_current_target = lambda: GPUTarget("cuda", architecture, 32)
+        self.get_current_device = lambda: 0
+        self.get_current_stream = lambda device: 0
+
+
+def launch_everything(tokens):
+    batch, count, channels = tokens.shape
+    similarity.cosine_scores(tokens)
+    similarity.l2_scores(tokens, 1e-4, 1.0)
+    selection.top_tokens(tokens, torch.empty(batch, count), min(30, count))
+    vector = torch.empty(channels)
+    for given in (None, vector):
+        pooled, *saved, mean, variance = norm_pool.pool_then_normalise(
+            tokens, vector, vector, given, given, 1e-5
+        )
+        norm_pool.spread_gradient(tokens, pooled, pooled, *saved, vector, mean, variance, 1e-5, given is None)
+    grid = min(7, count, channels)
+    permutation = torch.empty(batch, grid**2, dtype=torch.int64)
+    tiles.move_tiles(tokens[:, None], permutation, grid, grid, 0, 0, channels // grid)
+
+
+def main(architecture):
+    triton.runtime.driver.set_active(Driver(architecture))
+    run = JITFunction.run
+
+    def compile_only(self, *args, **kwargs):
+        kernel = run(self, *args, **{**kwargs, "warmup": True})
+        assert kernel.asm["cubin"]
+        assert kernel.metadata.shared <= SHARED_MEMORY, (self.__name__, kernel.metadata.shared)
+        print(self.__name__)
+
+    JITFunction.run = compile_only
+    launch_everything(torch.empty(16, 3136, 256, dtype=torch.bfloat16))
+    launch_everything(torch.empty(3, 1000, 197).mT)
+    # Triton turns an argument equal to 1 into a constant, which has none of a tensor's methods.
+    launch_everything(torch.empty(1, 1, 1, dtype=torch.float16))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

@@ -1,0 +1,90 @@
+"""What only kernels can get wrong. The `device` fixture also runs each layer's tests through them."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import fgvc_layers.kernels
+from fgvc_layers.functional import jigsaw, norm_pool, select_tokens, selection, similarity, tiles
+from fgvc_layers.layers.stage_head import norm_and_pool
+from tests.conftest import HAS_CUDA
+from tests.references import SIMILARITIES, assert_near, laid_out
+
+DEVICE = "cuda" if HAS_CUDA else "cpu"
+
+
+@pytest.mark.parametrize("architecture", ["80", "90"])
+def test_every_kernel_compiles_ahead_of_time(architecture):
+    pytest.importorskip("triton")
+    compiled = subprocess.check_output(
+        [sys.executable, "-m", "tests.kernels.compile_all", architecture],
+        cwd=Path(__file__).parents[2],
+        env={**os.environ, "TRITON_INTERPRET": "0"},
+        text=True,
+    )
+    source = "".join(path.read_text() for path in Path(fgvc_layers.kernels.__file__).parent.glob("*.py"))
+    assert set(compiled.split()) == set(re.findall(r"def (_\w+_kernel)\(", source))
+
+
+@pytest.mark.parametrize("layout", ["dense", "permuted", "sliced"])
+def test_each_kernel_equals_its_twin(launches, layout):
+    tokens = laid_out(torch.randn(19, 37, 70, device=DEVICE), layout)
+    weight, bias = torch.randn(2, 70, device=DEVICE)
+    pooled, place, standardised, *moments = norm_pool.pool_then_normalise(
+        tokens, weight, bias, None, None, 1e-5
+    )
+    backward = (torch.randn_like(pooled), pooled, place, standardised, weight, *moments, 1e-5)
+    for function, args in [
+        (similarity.cosine_scores, (tokens,)),
+        (similarity.squared_distances_to_mean, (tokens,)),
+        (similarity.l2_scores, (tokens, 1e-4, 1.0)),
+        (selection.top_tokens, (tokens[:2], torch.randn(2, 37, device=DEVICE), 35)),
+        (tiles.move_tiles, (tokens[None], torch.rand(1, 12, device=DEVICE).argsort(), 3, 4, 0, 1, 17)),
+        (norm_pool.pool_then_normalise, (tokens, weight, bias, None, None, 1e-5)),
+        (norm_pool.pool_then_normalise, (tokens, weight, bias, *moments, 1e-5)),
+        (norm_pool.spread_gradient, (tokens, *backward, True)),
+        (norm_pool.spread_gradient, (tokens, *backward, False)),
+    ]:
+        launches.clear()
+        torch.testing.assert_close(function(*args), function.__wrapped__(*args), rtol=1e-4, atol=1e-5)
+        assert launches == [function.__name__]
+
+
+def test_tile_numbers_out_of_range_are_clamped(launches):
+    planes = torch.arange(4.0, device=DEVICE).view(1, 1, 2, 2)
+    permutation = torch.tensor([[-(2**40), 2**40, 4, -1]], device=DEVICE)
+    assert tiles.move_tiles(planes, permutation, 2, 2, 0, 0, 1).flatten().tolist() == [0, 3, 3, 0]
+    assert launches == ["move_tiles"]
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    "shape", [(70_000, 16, 8), (2100, 1024, 1024)], ids=["batch over 65535", "over 2^31"]
+)
+def test_large_inputs_are_right_at_their_far_end(launches, shape):
+    if torch.cuda.mem_get_info()[0] < 20 * 2**30:
+        pytest.skip("needs 20 GiB of GPU memory")
+    tokens = torch.randn(shape, device="cuda", dtype=torch.bfloat16)
+    last = tokens[-1:].clone()
+    for scorer in SIMILARITIES:
+        whole, alone = select_tokens(tokens, 4, scorer), select_tokens(last, 4, scorer)
+        assert_near(whole.scores[-1:], alone.scores, 1e-5)
+        assert torch.equal(whole.tokens[-1], last[0, whole.indices[-1]])
+
+    permutation = torch.rand(len(tokens), 4, device="cuda").argsort()
+    assert torch.equal(
+        jigsaw(tokens[:, None], 2, permutation)[-1:], jigsaw(last[:, None], 2, permutation[-1:])
+    )
+
+    norm = torch.nn.BatchNorm2d(shape[1]).cuda().eval()
+    maps = [x[..., None].requires_grad_() for x in (tokens, last)]
+    pooled = [norm_and_pool(x, norm) for x in maps]
+    whole, alone = torch.autograd.grad([result.sum() for result in pooled], maps)
+    assert torch.equal(pooled[0][-1:], pooled[1])
+    assert torch.equal(whole[-1:], alone)
+    assert "spread_gradient" in launches

@@ -1,0 +1,108 @@
+"""What every model promises, on every kind of backbone."""
+
+import copy
+import pickle
+
+import pytest
+import timm
+import torch
+from timm.optim import create_optimizer_v2
+
+from fgvc_layers import load, save
+from tests.tiny import BACKBONES, METHODS, build
+
+every_method = pytest.mark.parametrize("method", METHODS)
+
+
+@every_method
+@pytest.mark.parametrize("backbone", BACKBONES)
+def test_contract(method, backbone, tmp_path):
+    model, images = build(method, backbone), torch.randn(3, 3, 64, 64)
+    assert all(module.training for module in model.modules())
+    assert not any(count for name, count in model.named_buffers() if name.endswith("batches_tracked"))
+
+    logits = model(images)
+    assert logits.shape == (3, 5)
+    logits.square().sum().backward()
+    assert [name for name, parameter in model.named_parameters() if parameter.grad is None] == []
+    groups = model.parameter_groups(1e-4, 1e-3)
+    assert sorted(id(p) for group in groups for p in group["params"]) == sorted(map(id, model.parameters()))
+    assert {id(p) for p in model.get_classifier().parameters()} <= {id(p) for p in groups[1]["params"]}
+    optimizer = create_optimizer_v2(model, "adamw", lr=1e-2, weight_decay=0.05, layer_decay=0.7)
+    assert len({group["lr_scale"] for group in optimizer.param_groups}) > 2
+    optimizer.step()
+
+    logits, features = model.eval()(images), model.forward_features(images)
+    assert features.shape == (3, model.num_features)
+    assert torch.equal(model.forward_head(features), logits)
+    assert model.forward_head(features, pre_logits=True) is features
+    torch.testing.assert_close(model(images[1:2]), logits[1:2], rtol=1e-3, atol=1e-4)
+
+    save(model, tmp_path)
+    for twin in (load(tmp_path), copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert torch.equal(twin(images), logits)
+
+    model.reset_classifier(1011)
+    assert model(images).shape == (3, 1011)
+    model.reset_classifier(0)
+    assert torch.equal(model(images), features)
+    model.reset_classifier(2)
+    assert model(images).shape == (3, 2)
+
+
+@pytest.mark.parametrize("backbone", BACKBONES)
+@pytest.mark.parametrize(
+    ("method", "size", "in_chans", "num_classes"),
+    [
+        ("pmg", (224, 320), 1, 2),
+        ("transifc", (224, 320), 4, 1011),
+        ("transifc_plus", (448, 448), 3, 0),
+        ("pmg", (384, 384), 3, 0),
+        ("plain", (224, 224), 4, 2),
+    ],
+)
+def test_sizes_channels_and_classes(method, backbone, size, in_chans, num_classes):
+    model = build(method, backbone, num_classes, size, in_chans=in_chans).eval()
+    config = timm.data.resolve_model_data_config(model)
+    assert config["input_size"] == (in_chans, *size)
+    assert len(config["mean"]) == len(config["std"]) == in_chans
+    with torch.no_grad():
+        assert model(torch.randn(1, in_chans, *size)).shape == (1, num_classes or model.num_features)
+
+
+@every_method
+def test_the_backbones_normalisation_is_inherited(method):
+    model = build(method)
+    assert model.pretrained_cfg["mean"] == timm.get_pretrained_cfg("test_resnet").mean == (0.5, 0.5, 0.5)
+
+
+@every_method
+def test_compiles_as_one_graph(method):
+    torch.compiler.reset()
+    model, images = build(method, "swin", drop_path_rate=0).eval(), torch.randn(2, 3, 64, 64)
+    torch.testing.assert_close(torch.compile(model, fullgraph=True, backend="eager")(images), model(images))
+
+
+@every_method
+def test_autocast_channels_last_and_an_empty_batch(method):
+    model = build(method).to(memory_format=torch.channels_last)
+    with torch.autocast("cpu", torch.bfloat16):
+        logits = model(torch.randn(2, 3, 64, 64).contiguous(memory_format=torch.channels_last))
+    logits.float().square().sum().backward()
+    assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
+    assert model.eval()(torch.empty(0, 3, 64, 64)).shape == (0, 5)
+
+
+@pytest.mark.parametrize(
+    ("images", "error", "message"),
+    [
+        (torch.ones(3, 64, 64), ValueError, "batch axis"),
+        (torch.ones(1, 64, 64, 3), ValueError, "channels second"),
+        (torch.ones(1, 3, 64, 64, dtype=torch.uint8), TypeError, "floating point"),
+        (torch.ones(1, 3, 96, 64), ValueError, "64 x 64 px images only"),
+    ],
+)
+@every_method
+def test_bad_images(method, images, error, message):
+    with pytest.raises(error, match=message):
+        build(method, "swin")(images)

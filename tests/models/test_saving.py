@@ -1,0 +1,119 @@
+import inspect
+import json
+
+import pytest
+import timm
+import torch
+
+from fgvc_layers import load, save, transifc
+from fgvc_layers.models import FACTORIES, saving
+from tests.tiny import METHODS, build
+
+NAMES = ['Brewer\'s "Blackbird"', "メジロ", "$x$", "=1+1", "a\nb"]
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_every_argument_is_saved_as_resolved(method, tmp_path):
+    save(build(method), tmp_path)
+    saved = json.loads((tmp_path / "config.json").read_text())["model_args"]
+    factory = transifc if method == "transifc_plus" else FACTORIES[method]
+    assert saved.keys() == inspect.signature(factory).parameters.keys()
+    assert "auto" not in saved.values()
+    assert saved["pretrained_backbone"] is False
+
+
+def test_options_names_and_preprocessing_survive_two_round_trips(tmp_path):
+    model = build("transifc", "swin", img_size=(64, 96), k=3, reduce="flatten", pos_embed="sine").eval()
+    model.pretrained_cfg.update(mean=(0.1, 0.2, 0.3), crop_mode="squash")
+    images = torch.randn(2, 3, 64, 96)
+    expected = model(images)
+    save(torch.compile(model.to(memory_format=torch.channels_last)), tmp_path / "a #1", NAMES)
+    save(load(tmp_path / "a #1"), tmp_path / "b")
+    for opened in (
+        load(tmp_path / "b"),
+        timm.create_model(f"local-dir:{tmp_path / 'b'}", pretrained=True).eval(),
+    ):
+        assert torch.equal(opened(images), expected)
+        assert opened.pretrained_cfg["label_names"] == NAMES
+        assert timm.data.resolve_model_data_config(opened) == timm.data.resolve_model_data_config(model)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_timm_reopens_a_model_for_other_classes(method, tmp_path):
+    model, images = build(method).eval(), torch.randn(2, 3, 64, 64)
+    save(model, tmp_path, NAMES)
+    reopened = timm.create_model(f"local-dir:{tmp_path}", pretrained=True, num_classes=3).eval()
+    assert reopened(images).shape == (2, 3)
+    assert torch.equal(reopened.forward_features(images), model.forward_features(images))
+    assert "label_names" not in reopened.pretrained_cfg
+
+
+@pytest.mark.parametrize("pretrained", [False, True])
+@pytest.mark.parametrize(
+    ("name", "backbone"),
+    [
+        ("pmg_resnet50", "resnet50.tv_in1k"),
+        ("pmg_vgg16_bn", "vgg16_bn.tv_in1k"),
+        ("transifc_swin_tiny", "swin_tiny_patch4_window7_224.ms_in1k"),
+        ("transifc_swin_base", "swin_base_patch4_window12_384.ms_in22k"),
+        ("transifc_plus_swin_base", "swin_base_patch4_window12_384.ms_in22k"),
+    ],
+)
+def test_named_models_fetch_their_backbone_only_when_asked(name, backbone, pretrained, monkeypatch):
+    fetched = []
+    monkeypatch.setattr(
+        timm.models._builder,
+        "load_pretrained",
+        lambda _, pretrained_cfg, **__: fetched.append(pretrained_cfg["hf_hub_id"]),
+    )
+    with torch.device("meta"):
+        model = timm.create_model(name, pretrained=pretrained, num_classes=7, img_size=64)
+    assert model.num_classes == 7
+    assert fetched == [f"timm/{backbone}"] * pretrained
+
+
+def test_a_failed_save_leaves_the_earlier_model(tmp_path, monkeypatch):
+    model = build("plain")
+    save(model, tmp_path)
+
+    def run_out_of_space(tensors, path, metadata):
+        path.write_bytes(b"half")
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(saving, "save_file", run_out_of_space)
+    with pytest.raises(OSError, match="No space"):
+        save(build("pmg"), tmp_path)
+    torch.testing.assert_close(load(tmp_path).state_dict(), model.state_dict())
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["config.json", "model.safetensors"]
+
+
+@pytest.mark.parametrize(
+    ("file", "damage", "message"),
+    [
+        ("model.safetensors", lambda data: data[:-100], "model.safetensors is damaged"),
+        ("config.json", lambda data: data[:-100], "config.json is damaged"),
+        ("config.json", lambda data: data.replace(b'_format": 1', b'_format": 99'), "format 99.*upgrade"),
+    ],
+)
+def test_damaged_folders_are_named(file, damage, message, tmp_path):
+    save(build("plain"), tmp_path)
+    (tmp_path / file).write_bytes(damage((tmp_path / file).read_bytes()))
+    with pytest.raises(ValueError, match=message):
+        load(tmp_path)
+
+
+def test_pickled_weights_are_never_read(tmp_path):
+    model = build("plain")
+    save(model, tmp_path)
+    (tmp_path / "model.safetensors").unlink()
+    torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
+    with pytest.raises(FileNotFoundError, match="no model.safetensors"):
+        load(tmp_path)
+
+
+def test_class_names_must_fit(tmp_path):
+    with pytest.raises(ValueError, match="all 5 classes, got 2"):
+        save(build("plain"), tmp_path, ["a", "b"])
+    with pytest.raises(TypeError, match="list of strings"):
+        save(build("plain"), tmp_path, "abcde")
+    assert list(tmp_path.iterdir()) == []

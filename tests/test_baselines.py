@@ -1,0 +1,25 @@
+"""A benchmark's baseline must do the job that it is timed on."""
+
+import pytest
+import torch
+
+from benchmarks import baselines
+from tests import references
+
+
+@pytest.mark.parametrize(
+    "name", ["cosine_matrix", "cosine_linear", "distance_matrix", "distance_linear", "l2_cdist", "l2_matmul"]
+)
+def test_scorers_rank_as_the_definition(name):
+    tokens = torch.randn(2, 40, 16, dtype=torch.float64)
+    expected = references.scores(tokens, name.split("_")[0])
+    assert torch.equal(getattr(baselines, name)(tokens).argsort(), expected.argsort())
+
+
+@pytest.mark.parametrize("shuffle", [baselines.jigsaw_by_swaps, baselines.jigsaw_by_einops])
+def test_jigsaws_move_whole_tiles(shuffle):
+    images = torch.arange(16).view(1, 1, 4, 4).repeat_interleave(2, 2).repeat_interleave(2, 3)
+    shuffled = shuffle(images, 4)
+    permutation = shuffled[:, 0, ::2, ::2].flatten(1)
+    assert sorted(permutation[0].tolist()) == list(range(16)) != permutation[0].tolist()
+    assert torch.equal(shuffled, references.jigsaw(images, (4, 4), permutation))

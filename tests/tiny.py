@@ -1,0 +1,47 @@
+"""Models and photo sets small enough for a test."""
+
+import numpy as np
+from PIL import Image
+
+from fgvc_layers.models import FACTORIES
+
+METHODS = list(FACTORIES)
+BACKBONES = {
+    "resnet": ("test_resnet", {}),
+    "convnext": ("test_convnext", {}),
+    "efficientnet": ("test_efficientnet", {}),
+    "vgg": ("vgg11_bn", {"mlp_ratio": 0.01}),
+    "swin": (
+        "swin_tiny_patch4_window7_224",
+        {"embed_dim": 12, "depths": [2, 1, 1, 1], "num_heads": [1, 2, 2, 2]},
+    ),
+    "vit": ("vit_small_patch14_reg4_dinov2", {"embed_dim": 24, "depth": 8, "num_heads": 2}),
+}
+COLOURS = {"red": (200, 40, 40), "green": (40, 200, 40), "blue": (40, 40, 200)}
+
+
+def settings(method, backbone="resnet", img_size=64):
+    name, args = BACKBONES[backbone]
+    widths = {"hidden_channels": 8, "feature_dim": 16} if method == "pmg" else {}
+    return {
+        "backbone": name,
+        "backbone_args": args,
+        "img_size": img_size,
+        "pretrained_backbone": False,
+        **widths,
+    }
+
+
+def build(method, backbone="resnet", num_classes=5, img_size=64, **options):
+    return FACTORIES[method](num_classes=num_classes, **settings(method, backbone, img_size) | options)
+
+
+def write_photos(folder, count, colours=COLOURS, seed=0):
+    """A class folder of noisy 48 x 40 photos for each colour."""
+    rng = np.random.default_rng(seed)
+    for name, colour in colours.items():
+        (folder / name).mkdir(parents=True)
+        for number in range(count):
+            pixels = rng.integers(-40, 40, (40, 48, 3)) + colour
+            Image.fromarray(pixels.astype(np.uint8)).save(folder / name / f"{number}.png")
+    return folder

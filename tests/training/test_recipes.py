@@ -1,0 +1,34 @@
+from dataclasses import replace
+
+import pytest
+
+from fgvc_layers.training import default_recipe
+from tests.tiny import build
+
+
+def test_the_rate_warms_up_then_follows_a_cosine():
+    factors = [replace(default_recipe("plain"), warmup=0.2).lr_factor(step, 10) for step in range(10)]
+    assert factors[:3] == [0.5, 1, 1]
+    assert factors[6] == pytest.approx(0.5)
+    assert 0 < factors[9] < 0.05
+
+
+def test_adamw_decays_neither_norms_nor_positions():
+    model = build("transifc", "swin")
+    groups = default_recipe("transifc").make_optimizer(model).param_groups
+    of = {id(p): (group["lr"], group["weight_decay"]) for group in groups for p in group["params"]}
+    net = model.backbone.net
+    assert of[id(net.patch_embed.proj.weight)] == (1e-4, 0.05)
+    assert (
+        of[id(net.layers[0].blocks[0].attn.relative_position_bias_table)]
+        == of[id(net.norm.weight)]
+        == (1e-4, 0)
+    )
+    assert of[id(net.patch_embed.added_position)] == (1e-3, 0)
+    assert of[id(model.head.fc.weight)] == (1e-3, 0.05)
+
+
+@pytest.mark.parametrize("change", [{"epochs": 0}, {"head_lr": -1}, {"optimizer": "lion"}, {"crop_pct": 0}])
+def test_bad_fields(change):
+    with pytest.raises(ValueError, match=f"{next(iter(change))} must"):
+        replace(default_recipe("pmg"), **change)
