@@ -52,7 +52,8 @@ def spread_gradient(
     grad_weight, grad_bias, slope, intercept = (torch.empty_like(mean) for _ in range(4))
     _coefficient_kernel[(triton.cdiv(channels, _SMALL_BLOCK_C),)](
         grad, pooled, standardised, weight.contiguous(), variance,
-        spikes, grad_weight, grad_bias, slope, intercept, eps, 1 / (batch * count), batch, channels, *grad.stride(),
+        spikes, grad_weight, grad_bias, slope, intercept,
+        eps, 1 / (batch * count), batch, channels, *grad.stride(),
         BLOCK_B=fit(batch, _SMALL_BLOCK_B), BLOCK_C=_SMALL_BLOCK_C,
     )  # fmt: skip
     block_n, block_c = tile_shape(x, elements=4096, widest=128)

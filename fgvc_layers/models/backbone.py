@@ -66,7 +66,7 @@ class Backbone(nn.Module):
         except (AssertionError, IndexError, RuntimeError, ValueError) as error:
             raise ValueError(
                 f"backbone {name!r} cannot be used at {self.input_size[1]} x {self.input_size[2]} px: "
-                f"{error or type(error).__name__}"
+                f"{str(error) or type(error).__name__}"
             ) from error
         if net_args.get("dynamic_img_size") or net_args.get("strict_img_size") is False:
             self.fixed_input_size = False

@@ -1,7 +1,7 @@
 """What every model shares: timm's vocabulary, parameter groups, and the record of its arguments."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
@@ -10,12 +10,13 @@ from fgvc_layers.models.backbone import Backbone
 
 _NET = "backbone.net."
 
+Model = TypeVar("Model", bound="Classifier")
+
 
 class Classifier(nn.Module, ABC):
     """A backbone and the new layers on it. `model(images)` gives logits (B, num_classes).
 
     Attributes:
-        method: The name of the factory that built it.
         num_features: The width of `forward_features`, and of the output when `num_classes` is 0.
         pretrained_cfg: timm's record of the preprocessing and the class names.
     """
@@ -24,7 +25,6 @@ class Classifier(nn.Module, ABC):
 
     def __init__(self, method: str, backbone: Backbone, num_classes: int, options: dict[str, Any]) -> None:
         super().__init__()
-        self.method = method
         self.backbone = backbone
         self.num_classes = check_count("num_classes", num_classes, minimum=0)
         self._options = options
@@ -38,6 +38,14 @@ class Classifier(nn.Module, ABC):
                 _NET + name for name in ([first_conv] if isinstance(first_conv, str) else first_conv)
             ],
         }
+
+    @classmethod
+    def inside(cls: type[Model], model: nn.Module) -> Model:
+        """Find a model of this class in whatever wraps it: DDP, `torch.compile`, or a user's module."""
+        for module in model.modules() if isinstance(model, nn.Module) else ():
+            if isinstance(module, cls):
+                return module
+        raise TypeError(f"model must be or wrap an fgvc_layers {cls.__name__}, got {type(model).__name__}")
 
     @property
     def default_cfg(self) -> dict[str, Any]:

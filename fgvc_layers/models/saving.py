@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
 
 import timm
 import torch
@@ -17,9 +16,6 @@ from fgvc_layers.models.base import Classifier
 
 FORMAT_VERSION = 1
 CONFIG_FILE, WEIGHTS_FILE = "config.json", "model.safetensors"
-PARTIAL_SUFFIX = ".partial"
-
-Model = TypeVar("Model", bound=Classifier)
 
 
 def save(model: nn.Module, folder: str | os.PathLike[str], class_names: Sequence[str] | None = None) -> None:
@@ -29,10 +25,10 @@ def save(model: nn.Module, folder: str | os.PathLike[str], class_names: Sequence
         model: One of our models, also inside DDP or `torch.compile`.
         class_names: One for each class; by default, those that the model already has.
     """
-    model = unwrap(model, Classifier)  # type: ignore[type-abstract]
+    model = Classifier.inside(model)
     cfg = dict(model.pretrained_cfg)
-    names = cfg.pop("label_names", None) if class_names is None else class_names
-    cfg.pop("label_names", None)
+    own_names = cfg.pop("label_names", None)
+    names = own_names if class_names is None else class_names
     config = {
         "architecture": cfg.pop("architecture"),
         "fgvc_layers_format": FORMAT_VERSION,
@@ -72,15 +68,7 @@ def load(folder: str | os.PathLike[str]) -> Classifier:
         model = timm.create_model(f"local-dir:{folder}", pretrained=True)
     except (RuntimeError, SafetensorError) as error:
         raise ValueError(f"{folder / WEIGHTS_FILE} is damaged, or not that of its config: {error}") from error
-    return unwrap(model, Classifier).eval()  # type: ignore[type-abstract]
-
-
-def unwrap(model: nn.Module, kind: type[Model]) -> Model:
-    """Find our model inside whatever wraps it: DDP, `torch.compile`, or a user's own module."""
-    for module in model.modules() if isinstance(model, nn.Module) else ():
-        if isinstance(module, kind):
-            return module
-    raise TypeError(f"model must be or wrap an fgvc_layers {kind.__name__}, got {type(model).__name__}")
+    return Classifier.inside(model).eval()
 
 
 def save_tensors(tensors: Mapping[str, Tensor], path: Path, metadata: dict[str, str] | None = None) -> None:
@@ -95,9 +83,12 @@ def save_tensors(tensors: Mapping[str, Tensor], path: Path, metadata: dict[str, 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a path to write, which then becomes `path` in one step: a crash leaves the old or the new."""
-    partial = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
+    partial = path.with_name(f".{path.name}.partial")
     try:
+        partial.touch()
+        mode = partial.stat().st_mode
         yield partial
+        partial.chmod(mode)  # safetensors leaves its files readable by their owner alone
         with partial.open("rb+") as written:
             os.fsync(written.fileno())
         partial.replace(path)

@@ -11,7 +11,6 @@ from torch.optim import Optimizer
 from fgvc_layers.functional.checks import check_choice, check_count
 from fgvc_layers.layers import JigsawShuffle
 from fgvc_layers.models import PMG
-from fgvc_layers.models.saving import unwrap
 from fgvc_layers.training.update import Update
 
 SCHEDULES = ("paper", "rotate", "joint")
@@ -58,7 +57,7 @@ def progressive_step(
     4
     """
     check_choice("schedule", schedule, SCHEDULES)
-    num_stages = unwrap(model, PMG).num_stages
+    num_stages = PMG.inside(model).num_stages
     if schedule == "rotate" and iteration is None:
         raise ValueError("schedule='rotate' needs iteration, got None; pass the number of batches so far")
     if len(images) < 2:

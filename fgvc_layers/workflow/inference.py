@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from fgvc_layers.models import Classifier, load
 from fgvc_layers.models.probe import evaluating
-from fgvc_layers.models.saving import unwrap
 from fgvc_layers.training import PredictStep
 from fgvc_layers.workflow.batches import Normalise, Photos, make_loader
 from fgvc_layers.workflow.photos import StrPath, progress_bar
@@ -19,7 +18,7 @@ ModelOrFolder = nn.Module | StrPath
 def open_model(source: ModelOrFolder) -> Classifier:
     """A model as it is, where it is; or a saved folder's, on the GPU if there is one."""
     if isinstance(source, nn.Module):
-        model = unwrap(source, Classifier)  # type: ignore[type-abstract]
+        model = Classifier.inside(source)
     else:
         device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
         model = load(source).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]

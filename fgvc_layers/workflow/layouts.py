@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from torchvision.datasets import FGVCAircraft, StanfordCars
 
 from fgvc_layers.workflow.photos import StrPath, is_photo, photos_below, visible
+from fgvc_layers.workflow.run_folder import RUN_FILE
 
 _log = logging.getLogger(__name__)
 
@@ -51,9 +52,8 @@ def read_dataset(root: StrPath) -> Splits:
 
 
 def _subfolders(folder: Path) -> list[Path]:
-    # A saved model or a run that was written among the photos is no class.
-    is_ours = lambda sub: (sub / "run.json").exists() or (sub / "model.safetensors").exists()  # noqa: E731
-    return [entry for entry in visible(folder) if entry.is_dir() and not is_ours(entry)]
+    # A run that was written among the photos is no class.
+    return [entry for entry in visible(folder) if entry.is_dir() and not (entry / RUN_FILE).exists()]
 
 
 def _read_folders(root: Path) -> Splits:

@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections.abc import Sequence
 
 import torch
 from accelerate import Accelerator
@@ -18,7 +17,6 @@ from fgvc_layers.workflow.batches import (
     derive_seed,
     make_loader,
 )
-from fgvc_layers.workflow.layouts import Sample
 from fgvc_layers.workflow.photos import progress_bar
 from fgvc_layers.workflow.run_folder import Checkpoint, Metrics
 from fgvc_layers.workflow.splitting import TrainingData
@@ -67,8 +65,8 @@ class Loop:
             self._recomputed = [buffer for norm in norms for buffer in norm.buffers()]
 
         self._order = SeededShuffle(len(photos.train), seed)
-        train_set = AugmentedPhotos(model, *self._numbered(photos.train))
-        val_set = Photos(model, *self._numbered(photos.val))
+        train_set = AugmentedPhotos(model, *photos.numbered(photos.train))
+        val_set = Photos(model, *photos.numbered(photos.val))
         self.wrapped, self.optimizer, self._train_loader, self._val_loader = accelerator.prepare(
             model,
             recipe.make_optimizer(model),
@@ -114,10 +112,6 @@ class Loop:
         if self.accelerator.scaler and checkpoint.scaler:
             self.accelerator.scaler.load_state_dict(checkpoint.scaler)
         self.metrics = checkpoint.metrics
-
-    def _numbered(self, samples: Sequence[Sample]) -> tuple[list, list[int]]:
-        numbers = {name: number for number, name in enumerate(self.photos.classes)}
-        return [sample.path for sample in samples], [numbers[sample.label] for sample in samples]
 
     def _backward(self, loss: Tensor) -> None:
         # Recomputing a checkpointed BatchNorm would count the batch twice in its running statistics.

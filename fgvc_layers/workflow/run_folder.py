@@ -11,10 +11,10 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from fgvc_layers.models import Classifier, save
-from fgvc_layers.models.saving import replacing, save_tensors
+from fgvc_layers.models.saving import FORMAT_VERSION, WEIGHTS_FILE, replacing, save_tensors
 from fgvc_layers.workflow.pictures import draw_curves
 
-_RUN_FILE, _CHECKPOINT_FILE = "run.json", "checkpoint.safetensors"
+RUN_FILE, _CHECKPOINT_FILE = "run.json", "checkpoint.safetensors"
 
 Metrics = dict[str, float]
 
@@ -36,7 +36,7 @@ class RunFolder:
 
     def check_usable(self, resume: bool) -> None:
         """Refuse a folder that holds anything but the run to resume."""
-        if (self.path / _RUN_FILE).exists():
+        if (self.path / RUN_FILE).exists():
             if not resume:
                 raise FileExistsError(f"{self.path} already holds a run; pass --resume, or another --out")
         elif self.path.exists() and any(entry.name[0] != "." for entry in self.path.iterdir()):
@@ -52,15 +52,14 @@ class RunFolder:
         self.check_usable(resume)
         record = _read_record(self.path)
         if record is None:
-            _write_text(
-                self.path / _RUN_FILE, json.dumps({"settings": settings, "trained_on": trained_on}, indent=1)
-            )
+            record = {"fgvc_layers_format": FORMAT_VERSION, "settings": settings, "trained_on": trained_on}
+            _write_text(self.path / RUN_FILE, json.dumps(record, indent=1))
             return None
         if differences := _differences(record["settings"], json.loads(json.dumps(settings))):
             raise ValueError(f"cannot resume {self.path} with other settings: {'; '.join(differences)}")
         if (self.path / _CHECKPOINT_FILE).exists():
             return self._read_checkpoint()
-        if (self.path / "model.safetensors").exists():
+        if (self.path / WEIGHTS_FILE).exists():
             raise FileExistsError(f"{self.path} has a model but no {_CHECKPOINT_FILE} to resume from")
         return None
 
@@ -105,11 +104,11 @@ def photos_trained_on(folder: Path) -> set[str]:
 
 def _read_record(folder: Path) -> dict[str, Any] | None:
     try:
-        return json.loads((folder / _RUN_FILE).read_bytes())
+        return json.loads((folder / RUN_FILE).read_bytes())
     except FileNotFoundError:
         return None
     except ValueError as error:
-        raise ValueError(f"{folder / _RUN_FILE} is damaged: {error}") from error
+        raise ValueError(f"{folder / RUN_FILE} is damaged: {error}") from error
 
 
 def _write_text(path: Path, text: str) -> None:

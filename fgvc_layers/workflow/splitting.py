@@ -1,12 +1,16 @@
 """Which photos are trained on, and which are held out."""
 
 import hashlib
+import logging
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 
 from fgvc_layers.workflow.layouts import Sample, read_dataset
 from fgvc_layers.workflow.photos import StrPath, check_photos
+
+_log = logging.getLogger(__name__)
 
 _HELD_OUT_SHARE = 0.2
 
@@ -25,6 +29,11 @@ class TrainingData:
     val: list[Sample]
     trained_on: list[str]
     fingerprint: str
+
+    def numbered(self, samples: list[Sample]) -> tuple[list[Path], list[int]]:
+        """The samples' paths, and their classes' numbers."""
+        numbers = {name: number for number, name in enumerate(self.classes)}
+        return [sample.path for sample in samples], [numbers[sample.label] for sample in samples]
 
 
 def read_training_data(root: StrPath, seed: int, progress: bool = True) -> TrainingData:
@@ -51,11 +60,14 @@ def read_training_data(root: StrPath, seed: int, progress: bool = True) -> Train
                 f"no class in {root} has two different photos, so none can be held out; add more"
             )
 
+    trained_on = {digests[sample.path] for sample in train}
+    if copies := [sample.path for sample in val if digests[sample.path] in trained_on]:
+        _log.warning("%d held-out photo(s) are copies of training photos, such as %s", len(copies), copies[0])
     return TrainingData(
         classes=sorted({sample.label for split in splits.values() for sample in split}),
         train=train,
         val=val,
-        trained_on=sorted({digests[sample.path] for sample in train}),
+        trained_on=sorted(trained_on),
         fingerprint=digest_of([[(digests[path], label) for path, label in split] for split in (train, val)]),
     )
 

@@ -1,5 +1,6 @@
 """Starting and resuming a training run."""
 
+import atexit
 import logging
 from collections.abc import Sequence
 from contextlib import closing
@@ -22,6 +23,10 @@ from fgvc_layers.workflow.run_folder import Metrics, RunFolder
 from fgvc_layers.workflow.splitting import read_training_data
 
 _log = logging.getLogger(__name__)
+
+_EPOCH_LINE = (
+    "epoch {epoch}/{epochs}: loss {train_loss:.3f}, held-out top-1 {val_top1:.1f}% ({seconds:.0f} s)"
+)
 
 
 def train(
@@ -59,6 +64,8 @@ def train(
     model_args |= {"img_size": img_size} | ({"backbone": backbone} if backbone else {})
     check_count("seed", seed, minimum=0)
     accelerator = _make_accelerator(method, precision)
+    if accelerator.num_processes > 1:
+        atexit.register(accelerator.state.destroy_process_group)  # not sooner: the caller may train again
     is_main = accelerator.is_main_process
     folder = RunFolder(Path(out))
     if is_main:
@@ -102,11 +109,6 @@ def train(
                 _log.info(_EPOCH_LINE.format(**metrics, epochs=recipe.epochs))
         accelerator.wait_for_everyone()
     return loop.metrics
-
-
-_EPOCH_LINE = (
-    "epoch {epoch}/{epochs}: loss {train_loss:.3f}, held-out top-1 {val_top1:.1f}% ({seconds:.0f} s)"
-)
 
 
 def _split_settings(method: str, settings: dict[str, Any]) -> tuple[Recipe, dict[str, Any]]:

@@ -117,3 +117,9 @@ def test_class_names_must_fit(tmp_path):
     with pytest.raises(TypeError, match="list of strings"):
         save(build("plain"), tmp_path, "abcde")
     assert list(tmp_path.iterdir()) == []
+
+
+def test_the_weights_are_as_readable_as_any_new_file(tmp_path):
+    save(build("plain"), tmp_path)
+    (tmp_path / "ordinary").touch()
+    assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1

@@ -156,7 +156,8 @@ def test_copies_of_a_photo_stay_on_one_side(photos, tmp_path):
     assert not {s.path.read_bytes() for s in data.train} & {s.path.read_bytes() for s in data.val}
 
 
-def test_val_is_preferred_to_test(tmp_path):
+def test_val_is_preferred_to_test_and_a_leak_into_it_is_reported(tmp_path, caplog):
     for split in ("train", "val", "test"):
         write_photos(tmp_path / split, 1)
     assert {sample.path.parents[1].name for sample in read_training_data(tmp_path, seed=0).val} == {"val"}
+    assert "3 held-out photo(s) are copies of training photos" in caplog.text

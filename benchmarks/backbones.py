@@ -1,0 +1,66 @@
+"""Build every factory on one model of each timm family, and write the table of docs/backbones.md.
+
+python -m benchmarks.backbones
+
+It runs on the meta device, so it checks shapes and gradients' reach, and downloads nothing.
+"""
+
+import re
+from pathlib import Path
+
+import timm
+import torch
+
+from fgvc_layers import plain, pmg, transifc
+from fgvc_layers.models.probe import parameters_behind
+
+PAGE = Path(__file__).parents[1] / "docs" / "backbones.md"
+_SMALL_FIRST = ("atto", "femto", "pico", "nano", "xxs", "tiny", "xs", "small", "b0", "18", "base")
+
+
+def representative(family):
+    """A small pretrained model of the family, which is quick to build."""
+    names = timm.list_models(module=family, pretrained=True) or timm.list_models(module=family)
+    return min(names, key=lambda name: [word not in name.split(".")[0] for word in _SMALL_FIRST])
+
+
+def try_out(name):
+    size = timm.get_pretrained_cfg(name).input_size[1:]
+    for factory in (plain, pmg, transifc):
+        model = factory(name, 2, pretrained_backbone=False, img_size=size)
+        used = parameters_behind(model(torch.zeros(2, 3, *size)))
+        assert all(id(p) in used for p in model.parameters() if p.requires_grad), (name, factory.__name__)
+    stages = zip(model.backbone.channels, model.backbone.sizes, strict=True)
+    return f"{size[0]} px: " + ", ".join(f"{channels} x {height}²" for channels, (height, _) in stages)
+
+
+def describe(name):
+    # Some networks read values while they are built or run, which the meta device does not have.
+    for device in ("meta", "cpu"):
+        try:
+            with torch.device(device):
+                return try_out(name)
+        except (ValueError, RuntimeError, TypeError) as error:
+            if device == "meta" and re.search("meta|device", str(error), re.I):
+                continue
+            if not str(error).startswith("backbone"):
+                raise
+            return "refused: " + str(error).split("px: ", 1)[1].splitlines()[0]
+
+
+def main():
+    rows = []
+    for family in timm.list_modules():
+        if family != "registry":  # that one is ours
+            name = representative(family)
+            rows.append(f"| {family} | `{name}` | {describe(name)} |")
+            print(rows[-1], flush=True)
+    working = sum("refused" not in row for row in rows)
+    table = [f"With timm {timm.__version__}, {working} of {len(rows)} families work.", ""]
+    table += ["| family | tried with | TransIFC's stages (channels x side²) |", "| --- | --- | --- |", *rows]
+    introduction = PAGE.read_text(encoding="utf-8").split("<!-- table -->")[0]
+    PAGE.write_text(introduction + "<!-- table -->\n" + "\n".join(table) + "\n", encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()
