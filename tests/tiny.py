@@ -1,6 +1,8 @@
 """Models and photo sets small enough for a test."""
 
 import numpy as np
+import pytest
+import timm
 from PIL import Image
 
 from fgvc_layers.models import FACTORIES
@@ -32,7 +34,14 @@ def settings(method, backbone="resnet", img_size=64):
     }
 
 
+def require_vgg():
+    if not hasattr(timm.models.VGG, "forward_intermediates"):
+        pytest.skip("this timm gives no access to VGG's stages")
+
+
 def build(method, backbone="resnet", num_classes=5, img_size=64, **options):
+    if backbone == "vgg":
+        require_vgg()
     return FACTORIES[method](num_classes=num_classes, **settings(method, backbone, img_size) | options)
 
 

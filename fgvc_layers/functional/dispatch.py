@@ -34,6 +34,8 @@ def uses_kernel(x: Tensor) -> bool:
     )
 
 
+# Traced, torch 2.11's own function says True under `torch.compile` too; this way it is really called.
+@torch.compiler.assume_constant_result
 def is_exporting() -> bool:
     """Whether the graph being traced must run without this package, and so without its operators."""
     return torch.compiler.is_exporting() or torch.jit.is_tracing()

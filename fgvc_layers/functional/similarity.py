@@ -94,8 +94,8 @@ def l2_scores(tokens: Tensor, floor: float, norm_scale: float) -> Tensor:
         group = _centred(group)  # or |a|^2 + |b|^2 - 2ab cancels
         squares = _squared_norms(group)
         least = (squares.mean(1) * floor**2).clamp(min=1e-30)[:, None, None]
-        tiles = group.split(_L2_TILE, dim=1)
-        norms = (squares * norm_scale).split(_L2_TILE, dim=1)
+        spans = [slice(start, start + _L2_TILE) for start in range(0, group.shape[1], _L2_TILE)] or [slice(0)]
+        tiles, norms = [group[:, span] for span in spans], [squares[:, span] * norm_scale for span in spans]
         sums = [torch.zeros_like(tile_norms) for tile_norms in norms]
         # Distance is symmetric, so each pair of tiles serves both its rows and its columns.
         for i, j in combinations_with_replacement(range(len(tiles)), 2):

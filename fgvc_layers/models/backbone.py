@@ -57,7 +57,9 @@ class Backbone(nn.Module):
                 name, drop_path_rate, pretrained=pretrained, in_chans=in_chans, **size_args, **net_args
             )
             if not hasattr(self.net, "forward_intermediates"):
-                raise ValueError("timm gives no access to its stages (it has no forward_intermediates)")
+                raise ValueError(
+                    f"timm {timm.__version__} gives no access to its stages; a later release may"
+                )
             _fuse_window_attention(self.net)
             taps = find_taps(self.net, self.input_size)
             self.stages = choose_stages(taps, num_stages) if stages == "auto" else _given(stages, len(taps))
@@ -85,6 +87,11 @@ class Backbone(nn.Module):
     def _prune(self, used: frozenset[int]) -> None:
         """Drop what no stage needs: DDP and optimisers expect every parameter to get a gradient."""
         self.net.prune_intermediate_layers(self.stages, prune_norm=False, prune_head=True)
+        # timm's releases differ in what they leave behind, and a saved model must open under any.
+        for name, child in self.net.named_children():
+            own = {id(parameter) for parameter in child.parameters()}
+            if own and not own & used and not isinstance(child, nn.ModuleList):
+                setattr(self.net, name, nn.Identity())
         for parameter in self.net.parameters():
             if id(parameter) not in used:
                 parameter.requires_grad_(False)

@@ -83,3 +83,18 @@ def test_each_operator_agrees_with_its_fake(device, layout):
         real = op(*args)
         for a, b in zip(*((x,) if torch.is_tensor(x) else x for x in (fake, real)), strict=True):
             assert a.stride() == b.stride(), op
+
+
+def test_a_compiled_graph_keeps_the_operators_and_so_the_kernels():
+    head, graphs = PMGStageHead(4, 2, 4, 4), []
+
+    def layers(x):
+        return FFA(2)(x), JigsawShuffle(2)(x), head(x)
+
+    def backend(graph, _):
+        graphs.append(graph.print_readable(print_output=False))
+        return graph
+
+    torch.compile(layers, backend=backend, fullgraph=True)(torch.randn(2, 4, 4, 4))
+    for name in ("scores", "top_tokens", "jigsaw", "norm_relu_max"):
+        assert f"ops.fgvc_layers.{name}" in graphs[0]

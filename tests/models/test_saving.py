@@ -7,7 +7,7 @@ import torch
 
 from fgvc_layers import load, save, transifc
 from fgvc_layers.models import FACTORIES, saving
-from tests.tiny import METHODS, build
+from tests.tiny import METHODS, build, require_vgg
 
 NAMES = ['Brewer\'s "Blackbird"', "メジロ", "$x$", "=1+1", "a\nb"]
 
@@ -60,6 +60,8 @@ def test_timm_reopens_a_model_for_other_classes(method, tmp_path):
     ],
 )
 def test_named_models_fetch_their_backbone_only_when_asked(name, backbone, pretrained, monkeypatch):
+    if "vgg" in name:
+        require_vgg()
     fetched = []
     monkeypatch.setattr(
         timm.models._builder,
