@@ -4,6 +4,8 @@ import logging
 import sys
 import warnings
 
+import torch
+
 
 def main() -> None:
     """Run the command line. Bad input gets one line on stderr and a non-zero exit."""
@@ -24,6 +26,8 @@ def main() -> None:
         sys.exit(app(standalone_mode=False))
     except Abort:
         sys.exit(130)
+    except torch.OutOfMemoryError:
+        sys.exit("error: the GPU ran out of memory; lower --batch-size, or train with --grad-checkpointing")
     except TyperException as error:
         sys.exit(f"error: {error.format_message()} (see --help)")
     except (ValueError, TypeError, OSError, FloatingPointError) as error:

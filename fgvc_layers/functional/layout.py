@@ -25,12 +25,12 @@ def working_dtype(x: Tensor) -> torch.dtype:
     return torch.float64 if x.dtype == torch.float64 else torch.float32
 
 
-def sample_groups(x: Tensor) -> list[slice]:
-    """Cut the batch so that several passes over one group cost one trip to memory.
+def sample_groups(x: Tensor, *alongside: Tensor) -> list[tuple[Tensor, ...]]:
+    """Cut the batch, and `alongside` like it, so that several passes over a group cost one trip to memory.
 
     Only a CPU gains by it: any other device, and an exported graph, take the batch whole.
     """
     if not x.is_cpu or is_exporting() or x.numel() <= _GROUP_ELEMENTS:
-        return [slice(None)]
+        return [(x, *alongside)]
     size = max(1, _GROUP_ELEMENTS * len(x) // x.numel())
-    return [slice(start, start + size) for start in range(0, len(x), size)]
+    return list(zip(*(tensor.split(size) for tensor in (x, *alongside)), strict=True))

@@ -37,7 +37,7 @@ def pool_then_normalise(
     dtype = working_dtype(x)
     # A CPU can look at the scales for free, and so spare a pass when all are positive, as is usual.
     direction = None if x.is_cpu and bool((weight > 0).all()) else weight.sign().to(x.dtype)
-    groups = [x[group] for group in sample_groups(x)]
+    groups = [group for (group,) in sample_groups(x)]
     place = torch.cat([place_of_max(g if direction is None else g * direction) for g in groups]).contiguous()
     if mean is None or variance is None:
         mean, variance = _moments(groups, dtype)
@@ -93,10 +93,8 @@ def spread_gradient(
     if x.dtype == mean.dtype:
         torch.addcmul(intercept, x, slope, out=grad_x).scatter_add_(1, place, spikes)
     else:
-        for group in sample_groups(x):
-            grad_x[group] = torch.addcmul(intercept, x[group], slope).scatter_add_(
-                1, place[group], spikes[group]
-            )
+        for group, target, places, values in sample_groups(x, grad_x, place, spikes):
+            target.copy_(torch.addcmul(intercept, group, slope).scatter_add_(1, places, values))
     return grad_x, grad_weight, grad_bias
 
 

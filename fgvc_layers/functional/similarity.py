@@ -57,7 +57,8 @@ def _per_group(score: Callable[[Tensor], Tensor], tokens: Tensor) -> Tensor:
     """Apply `score` to groups of samples at full precision."""
     device, dtype = tokens.device.type, working_dtype(tokens)
     with torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext():
-        return torch.cat([score(tokens[group].to(dtype)) for group in sample_groups(tokens)])
+        scores = [score(group.to(dtype)) for (group,) in sample_groups(tokens)]
+    return scores[0].contiguous() if len(scores) == 1 else torch.cat(scores)
 
 
 def _centred(tokens: Tensor) -> Tensor:
@@ -75,10 +76,10 @@ def _squared_norms(tokens: Tensor) -> Tensor:
 def cosine_scores(tokens: Tensor) -> Tensor:
     def score(group: Tensor) -> Tensor:
         # For unit tokens u, sum_j cos(i, j) = u_i . sum_j u_j.
-        squares = _squared_norms(group)[:, None]
-        # x / x turns a norm that overflowed into NaN, where 1 / x would pass it off as a zero token.
-        inverse_norms = torch.where(squares == 0, 0, squares.sqrt() / squares)
-        return (inverse_norms @ group @ group.mT * inverse_norms)[:, 0] / -group.shape[1]
+        squares = _squared_norms(group).unsqueeze(1)
+        # 0 for a zero token; and NaN for a norm that overflowed, which 1 / x would pass off as one.
+        inverse_norms = squares.sqrt().div_(squares.clamp(min=torch.finfo(squares.dtype).tiny))
+        return inverse_norms.bmm(group).bmm(group.mT).mul_(inverse_norms).squeeze(1).div_(-group.shape[1])
 
     return _per_group(score, tokens)
 

@@ -96,19 +96,25 @@ def move_tiles(
     batch, depth, height, width = planes.shape
     tile_height = height // rows
     inside = (..., slice(top, top + rows * tile_height), slice(left, left + columns * tile_width))
-    tiled = planes[inside]
+    has_rim = (rows * tile_height, columns * tile_width) != (height, width)
+    tiled = planes[inside] if has_rim else planes
 
     # A strip is one pixel row of one tile. Number them in memory order, and gather them all at once.
     strips = tiled.reshape(batch * depth * rows * tile_height * columns, tile_width)
-    tile = permutation.clamp(0, rows * columns - 1)
-    tile_start = tile // columns * (tile_height * columns) + tile % columns
-    within_tile = torch.arange(tile_height, device=planes.device) * columns
-    within_plane = tile_start.view(batch, 1, rows, 1, columns) + within_tile[:, None]
-    plane_start = torch.arange(batch * depth, device=planes.device) * (rows * tile_height * columns)
+    count, per_row_of_tiles = strips.shape[0], tile_height * columns
+    # Narrow indices halve what is, for bytes, a good part of the traffic.
+    like: dict[str, Any] = {
+        "device": planes.device,
+        "dtype": torch.int64 if is_exporting() or count >= 2**31 else torch.int32,
+    }
+    tile = permutation.clamp(0, rows * columns - 1).to(**like).view(batch, 1, rows, 1, columns)
+    tile_start = tile.add(tile // columns, alpha=per_row_of_tiles - columns)
+    within_plane = tile_start + torch.arange(0, per_row_of_tiles, columns, **like).unsqueeze(1)
+    plane_start = torch.arange(0, count, rows * per_row_of_tiles, **like)
     sources = plane_start.view(batch, depth, 1, 1, 1) + within_plane
     shuffled = strips.index_select(0, sources.flatten()).view(tiled.shape)
 
-    if tiled.shape[2:] == (height, width):
+    if not has_rim:
         return shuffled
     with_rim = planes.clone(memory_format=torch.contiguous_format)
     with_rim[inside] = shuffled

@@ -47,7 +47,7 @@ class Backbone(nn.Module):
     ) -> None:
         super().__init__()
         self.input_size = (check_count("in_chans", in_chans), *check_pair("img_size", img_size))
-        offline_name, source_cfg, source_args = _look_up(name)
+        offline_name, source_cfg, source_args = look_up_backbone(name)
         net_args = {**source_args, **(net_args or {})}
         self.fixed_input_size = bool(source_cfg.get("fixed_input_size"))
         size_args = {"img_size": self.input_size[1:]} if self.fixed_input_size else {}
@@ -124,7 +124,7 @@ class Backbone(nn.Module):
         return [self.taps[i](stage_map) for i, stage_map in zip(wanted, maps, strict=True)]
 
 
-def _look_up(name: str) -> tuple[str, dict[str, Any], dict[str, Any]]:
+def look_up_backbone(name: str) -> tuple[str, dict[str, Any], dict[str, Any]]:
     """The registry name that builds the same network offline, its pretrained config, and its arguments."""
     if not isinstance(name, str):
         raise TypeError(f"backbone must be a timm model name, got {type(name).__name__}")

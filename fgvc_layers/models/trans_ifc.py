@@ -212,10 +212,20 @@ def transifc(
     return TransIFC(adapter, num_classes, options)
 
 
-def transifc_plus(backbone: str = _DEFAULT_BACKBONE, num_classes: int = 1000, **options: Any) -> TransIFC:
+def transifc_plus(
+    backbone: str = _DEFAULT_BACKBONE,
+    num_classes: int = 1000,
+    *,
+    pretrained_backbone: bool = True,
+    img_size: int | Sequence[int] = 448,
+    **options: Any,
+) -> TransIFC:
     """Build TransIFC+: `transifc`, with FFA in place of each of HSFA's max pools.
 
     >>> transifc_plus("resnet18", 0, pretrained_backbone=False, img_size=64, k=[16, 8, 4, 2]).num_features
     1472
     """
-    return transifc(backbone, num_classes, **{"pool": "ffa", **options})
+    options = {"pool": "ffa", **options}
+    return transifc(
+        backbone, num_classes, pretrained_backbone=pretrained_backbone, img_size=img_size, **options
+    )

@@ -37,13 +37,8 @@ class Loop:
         grad_checkpointing: bool,
         workers: int | None,
     ) -> None:
-        self.accelerator, self.model, self.photos, self.recipe, self.seed = (
-            accelerator,
-            model,
-            photos,
-            recipe,
-            seed,
-        )
+        self.accelerator, self.model, self.photos = accelerator, model, photos
+        self.recipe, self.seed = recipe, seed
         self.metrics: list[Metrics] = []
         device = accelerator.device
         batch_size = min(recipe.batch_size, len(photos.train) // accelerator.num_processes)

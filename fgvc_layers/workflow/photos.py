@@ -72,7 +72,7 @@ def open_photo(path: StrPath, min_side: int | None = None) -> Image.Image:
         raise ValueError(
             f"cannot read {path}: not an image that Pillow knows; convert or remove it"
         ) from error
-    except (OSError, SyntaxError, ValueError, EOFError, Image.DecompressionBombError) as error:
+    except Exception as error:  # Pillow's decoders raise many kinds
         raise ValueError(f"cannot read {path}: {error}") from error
 
 

@@ -15,6 +15,7 @@ from accelerate.utils import broadcast_object_list
 
 from fgvc_layers.functional.checks import check_choice, check_count
 from fgvc_layers.models import FACTORIES, Classifier, transifc
+from fgvc_layers.models.backbone import look_up_backbone
 from fgvc_layers.training import Recipe, default_recipe
 from fgvc_layers.workflow.batches import derive_seed
 from fgvc_layers.workflow.loop import Loop
@@ -62,6 +63,8 @@ def train(
     """
     recipe, model_args = _split_settings(method, settings)
     model_args |= {"img_size": img_size} | ({"backbone": backbone} if backbone else {})
+    if backbone:
+        look_up_backbone(backbone)  # a mistyped name fails now, not after every photo has been read
     check_count("seed", seed, minimum=0)
     accelerator = _make_accelerator(method, precision)
     if accelerator.num_processes > 1:

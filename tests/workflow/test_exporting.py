@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from fgvc_layers import FFA, HSFA, JigsawShuffle, PMGStageHead
+from fgvc_layers.functional import jigsaw
 from fgvc_layers.workflow import export
 from tests import tiny
 from tests.references import SIMILARITIES
@@ -61,3 +62,13 @@ def test_a_runs_file_carries_its_names_and_no_local_path(run, tmp_path):
     assert json.loads(metadata["preprocessing"])["input_size"] == [3, 64, 64]
     assert b"site-packages" not in (tmp_path / "model.onnx").read_bytes()
     assert [path.name for path in tmp_path.iterdir()] == ["model.onnx"]
+
+
+def test_the_jigsaw_function_exports(tmp_path):
+    class Reversed(torch.nn.Module):
+        def forward(self, x):
+            return jigsaw(x, 2, torch.tensor([3, 2, 1, 0]).expand(x.shape[0], 4))
+
+    images = torch.randn(3, 2, 7, 6)
+    export(Reversed(), tmp_path / "jigsaw.onnx", images)
+    assert torch.equal(reopen(tmp_path / "jigsaw.onnx")(images), Reversed()(images))
