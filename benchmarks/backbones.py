@@ -25,7 +25,9 @@ def representative(family):
 
 
 def try_out(name):
-    size = timm.get_pretrained_cfg(name).input_size[1:]
+    cfg = timm.get_pretrained_cfg(name)
+    # Real arithmetic at a large native size would take minutes.
+    size = cfg.input_size[1:] if torch.get_default_device().type == "meta" else (96, 96)
     for factory in (plain, pmg, transifc):
         model = factory(name, 2, pretrained_backbone=False, img_size=size)
         used = parameters_behind(model(torch.zeros(2, 3, *size)))
