@@ -12,7 +12,7 @@ from torch.autograd.function import once_differentiable
 
 from fgvc_layers.functional.dispatch import operator, twin_of
 from fgvc_layers.functional.layout import as_tokens, sample_groups, working_dtype
-from fgvc_layers.functional.pooling import place_of_max
+from fgvc_layers.functional.pooling import max_and_place
 
 Forward = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
 Backward = tuple[Tensor, Tensor, Tensor]
@@ -38,7 +38,8 @@ def pool_then_normalise(
     # A CPU can look at the scales for free, and so spare a pass when all are positive, as is usual.
     direction = None if x.is_cpu and bool((weight > 0).all()) else weight.sign().to(x.dtype)
     groups = [group for (group,) in sample_groups(x)]
-    place = torch.cat([place_of_max(g if direction is None else g * direction) for g in groups]).contiguous()
+    keys = (group if direction is None else group * direction for group in groups)
+    place = torch.cat([max_and_place(key)[1] for key in keys]).contiguous()
     if mean is None or variance is None:
         mean, variance = _moments(groups, dtype)
     else:

@@ -7,24 +7,25 @@ from torch import Tensor
 from fgvc_layers.functional.dispatch import is_exporting
 
 
-def place_of_max(tokens: Tensor) -> Tensor:
-    """The index (B, C) of each channel's largest value in tokens (B, N, C)."""
+def max_and_place(tokens: Tensor) -> tuple[Tensor, Tensor]:
+    """Each channel's largest value in tokens (B, N, C), and its index: both (B, C)."""
     if tokens.is_cpu and tokens.stride(2) == 1:
         # A CPU's argmax across rows is scalar, and its channels-last max pool is vectorised.
         column = tokens[:, :, None].permute(0, 3, 1, 2)
-        return F.max_pool2d(column, (tokens.shape[1], 1), return_indices=True)[1].flatten(1)
-    return tokens.max(1).indices
+        values, place = F.adaptive_max_pool2d(column, 1, return_indices=True)
+        return values.flatten(1), place.flatten(1)
+    # Reduced along memory, so that the gradient has the input's layout.
+    return tokens.mT.max(2) if tokens.stride(1) == 1 else tokens.max(1)
 
 
 def global_max(tokens: Tensor) -> Tensor:
     """Each channel's largest value in tokens (B, N, C)."""
-    if is_exporting() or not (tokens.requires_grad and torch.is_grad_enabled()):
-        return tokens.amax(1)
     # The gradient of `amax` takes three passes over the input to find the winners again.
-    place = place_of_max(tokens.detach())
-    if tokens.stride(1) == 1:  # gather along memory, so that the gradient has the input's layout
-        return tokens.mT.gather(2, place[:, :, None])[:, :, 0]
-    return tokens.gather(1, place[:, None])[:, 0]
+    needs_gradient = tokens.requires_grad and torch.is_grad_enabled()
+    amax_is_slow = tokens.is_cpu and tokens.stride(2) == 1 and tokens.element_size() == 2
+    if (needs_gradient or amax_is_slow) and not is_exporting():
+        return max_and_place(tokens)[0]
+    return tokens.amax(1)
 
 
 def adaptive_pool(x: Tensor, pool: str, size: tuple[int, int]) -> Tensor:

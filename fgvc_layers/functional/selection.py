@@ -83,4 +83,5 @@ class _TopTokens(torch.autograd.Function):
             spread = grad.new_zeros(batch, channels, ctx.count).mT
         else:
             spread = grad.new_zeros(batch, ctx.count, channels)
-        return spread.scatter_(1, indices[:, :, None].expand_as(grad), grad), None, None
+        samples = torch.arange(batch, device=grad.device)[:, None]
+        return spread.index_put_((samples, indices), grad), None, None
