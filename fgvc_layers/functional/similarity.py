@@ -95,6 +95,7 @@ def l2_scores(tokens: Tensor, floor: float, norm_scale: float) -> Tensor:
         group = _centred(group)  # or |a|^2 + |b|^2 - 2ab cancels
         squares = _squared_norms(group)
         least = (squares.mean(1) * floor**2).clamp(min=1e-30)[:, None, None]
+        # Slices, not `split`: onnxscript 0.6 exports a short last tile with the wrong shape.
         spans = [slice(start, start + _L2_TILE) for start in range(0, group.shape[1], _L2_TILE)] or [slice(0)]
         tiles, norms = [group[:, span] for span in spans], [squares[:, span] * norm_scale for span in spans]
         sums = [torch.zeros_like(tile_norms) for tile_norms in norms]

@@ -191,7 +191,7 @@ def _data_config(source_cfg: dict[str, Any], input_size: tuple[int, int, int]) -
     config = {key: source[key] for key in ("interpolation", "crop_pct", "crop_mode")}
     channels = input_size[0]
     for key in ("mean", "std"):
-        # As timm adapts the first convolution: summed for one channel, repeated for more.
+        # To match how timm adapts the first convolution: merged for one channel, repeated for more.
         values = source[key]
         config[key] = (
             (sum(values) / len(values),) if channels == 1 else tuple(islice(cycle(values), channels))
