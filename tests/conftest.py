@@ -30,9 +30,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 LAUNCHERS = {
-    "similarity": ["cosine_scores", "squared_distances_to_mean", "l2_scores"],
+    "similarity": ["cosine_scores", "distance_scores"],
+    "pairs": ["l2_scores"],
     "selection": ["top_tokens"],
-    "tiles": ["move_tiles"],
+    "tiles": ["move_tiles", "ranks"],
     "norm_pool": ["pool_then_normalise", "spread_gradient"],
 }
 

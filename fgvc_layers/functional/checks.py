@@ -13,7 +13,7 @@ def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
 
 
 def check_count(name: str, value: Any, minimum: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral):
+    if type(value) is not int and (isinstance(value, bool) or not isinstance(value, Integral)):
         raise TypeError(f"{name} must be an int, got {value!r}")
     if int(value) < minimum:
         raise ValueError(f"{name} must be at least {minimum}, got {value}")
@@ -40,12 +40,11 @@ def check_pair(name: str, value: int | Sequence[int]) -> tuple[int, int]:
 
 def check_tensor(name: str, value: object, *layouts: str, floating: bool = True) -> None:
     """Require a tensor with the rank of one of `layouts`, each written like "(B, N, C)"."""
-    expected = " or ".join(layouts)
     if not isinstance(value, Tensor):
-        raise TypeError(f"{name} must be a tensor of shape {expected}, got {type(value).__name__}")
+        raise TypeError(f"{name} must be a tensor of shape {' or '.join(layouts)}, got {type(value).__name__}")
     if value.ndim not in [layout.count(",") + 1 for layout in layouts]:
         raise ValueError(
-            f"{name} must have shape {expected}, got {tuple(value.shape)}; "
+            f"{name} must have shape {' or '.join(layouts)}, got {tuple(value.shape)}; "
             "a single sample needs a batch axis: x[None]"
         )
     if floating and not value.is_floating_point():

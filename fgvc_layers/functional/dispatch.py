@@ -2,9 +2,11 @@
 
 import importlib
 import importlib.util
+import math
 import os
 from collections.abc import Callable
 from functools import cache, wraps
+from types import ModuleType
 from typing import Any, TypeVar, cast
 
 import torch
@@ -41,20 +43,27 @@ def is_exporting() -> bool:
     return torch.compiler.is_exporting() or torch.jit.is_tracing()
 
 
-def twin_of(kernel_module: str) -> Callable[[Twin], Twin]:
+@cache
+def _kernels(module: str) -> ModuleType:
+    return importlib.import_module(f"fgvc_layers.kernels.{module}")
+
+
+def twin_of(kernel_module: str, widest: float = math.inf) -> Callable[[Twin], Twin]:
     """Run the function of the same name in `kernels.<kernel_module>` where the first argument allows it.
 
     Call the result from inside a custom operator: `torch.compile` then never traces the choice.
+
+    Args:
+        widest: The longest last axis that the kernel takes.
     """
 
     def decorate(twin: Twin) -> Twin:
         @wraps(twin)
         def run(x: Tensor, *args: Any) -> Any:
-            if not uses_kernel(x):
+            if not uses_kernel(x) or x.shape[-1] > widest:
                 return twin(x, *args)
-            kernels = importlib.import_module(f"fgvc_layers.kernels.{kernel_module}")
             with torch.cuda.device_of(x):  # Triton launches on the current device
-                return getattr(kernels, twin.__name__)(x, *args)
+                return getattr(_kernels(kernel_module), twin.__name__)(x, *args)
 
         return cast(Twin, run)
 

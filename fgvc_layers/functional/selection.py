@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fgvc_layers.functional.checks import check_count, check_tensor
+from fgvc_layers.functional.checks import check_choice, check_count, check_tensor
 from fgvc_layers.functional.dispatch import is_exporting, operator, twin_of
-from fgvc_layers.functional.similarity import discrimination_scores
+from fgvc_layers.functional.layout import working_dtype
+from fgvc_layers.functional.similarity import SIMILARITIES, score_by
 
 
 class Selection(NamedTuple):
@@ -28,20 +29,23 @@ def select_tokens(tokens: Tensor, k: int, similarity: str = "cosine") -> Selecti
     tensor([[2]])
     """
     check_tensor("tokens", tokens, "(B, N, C)")
+    check_choice("similarity", similarity, SIMILARITIES)
     k = check_count("k", k)
     if k > tokens.shape[1]:
         raise ValueError(
             f"k must not exceed the {tokens.shape[1]} tokens of an input {tuple(tokens.shape)} read as "
             f"(B, N, C), got k={k}; lower k, or use a larger image or an earlier stage"
         )
-    scores = discrimination_scores(tokens, similarity)
     if is_exporting():
-        kept, indices = top_tokens(tokens, scores, k)
-    elif tokens.requires_grad and torch.is_grad_enabled():
-        kept, indices = _TopTokens.apply(tokens, scores, k)
-    else:
-        kept, indices = _top_tokens_operator(tokens, scores, k)
-    return Selection(kept, indices, scores)
+        return Selection(*_select(tokens, k, similarity))
+    if tokens.requires_grad and torch.is_grad_enabled():
+        return Selection(*_Select.apply(tokens, k, similarity))
+    return Selection(*_select_operator(tokens, k, similarity))
+
+
+def _select(tokens: Tensor, k: int, similarity: str) -> tuple[Tensor, Tensor, Tensor]:
+    scores = score_by(tokens.detach() if tokens.requires_grad else tokens, similarity)
+    return *top_tokens(tokens, scores, k), scores
 
 
 @twin_of("selection")
@@ -50,32 +54,35 @@ def top_tokens(tokens: Tensor, scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     return tokens.gather(1, indices[:, :, None].expand(-1, -1, tokens.shape[2])), indices
 
 
-def _fake_top_tokens(tokens: Tensor, scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    batch, _, channels = tokens.shape
-    return tokens.new_empty(batch, k, channels), tokens.new_empty(batch, k, dtype=torch.int64)
+def _fake_select(tokens: Tensor, k: int, similarity: str) -> tuple[Tensor, Tensor, Tensor]:
+    batch, count, channels = tokens.shape
+    return (
+        tokens.new_empty(batch, k, channels),
+        tokens.new_empty(batch, k, dtype=torch.int64),
+        tokens.new_empty(batch, count, dtype=working_dtype(tokens)),
+    )
 
 
-@operator("top_tokens", fake=_fake_top_tokens)
-def _top_tokens_operator(tokens: Tensor, scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    return top_tokens(tokens, scores, k)
+_select_operator = operator("select", fake=_fake_select)(_select)
 
 
-class _TopTokens(torch.autograd.Function):
+class _Select(torch.autograd.Function):
     """Keeps only the indices for the backward pass, where `gather` would keep the whole input."""
 
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(tokens: Tensor, scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        return _top_tokens_operator(tokens, scores, k)
+    def forward(tokens: Tensor, k: int, similarity: str) -> tuple[Tensor, Tensor, Tensor]:
+        return _select_operator(tokens, k, similarity)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
         ctx.save_for_backward(output[1])
+        ctx.mark_non_differentiable(output[2])
         ctx.count, ctx.channels_first = inputs[0].shape[1], inputs[0].stride(1) == 1
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor, None, None]:
         (indices,) = ctx.saved_tensors
         batch, _k, channels = grad.shape
         # Laid out as the input was, so that the layer before need not copy it.
@@ -83,5 +90,4 @@ class _TopTokens(torch.autograd.Function):
             spread = grad.new_zeros(batch, channels, ctx.count).mT
         else:
             spread = grad.new_zeros(batch, ctx.count, channels)
-        samples = torch.arange(batch, device=grad.device)[:, None]
-        return spread.index_put_((samples, indices), grad), None, None
+        return spread.scatter_(1, indices[:, :, None].expand_as(grad), grad), None, None

@@ -16,6 +16,7 @@ SIMILARITIES = ("cosine", "l2", "distance")
 # No two tokens count as closer than this share of their root-mean-square distance from the mean.
 L2_FLOOR = 1e-4
 _L2_TILE = 512
+_MOST_CHANNELS = 8192  # the kernels hold whole tokens in registers
 
 
 def discrimination_scores(tokens: Tensor, similarity: str = "cosine") -> Tensor:
@@ -34,23 +35,20 @@ def discrimination_scores(tokens: Tensor, similarity: str = "cosine") -> Tensor:
     """
     check_tensor("tokens", tokens, "(B, N, C)")
     check_choice("similarity", similarity, SIMILARITIES)
-    return (_score if is_exporting() else _score_operator)(tokens.detach(), similarity)
+    return (score_by if is_exporting() else _score_operator)(tokens.detach(), similarity)
 
 
-def _score(tokens: Tensor, similarity: str) -> Tensor:
-    if similarity == "cosine":
-        return cosine_scores(tokens)
+def score_by(tokens: Tensor, similarity: str) -> Tensor:
     if similarity == "l2":
         # Rounding leaves up to about eight epsilons in |a|^2 + |b|^2 - 2ab. Taking that much off
         # the norms puts exact duplicates on the floor, rather than somewhere near it.
         return l2_scores(tokens, L2_FLOOR, 1 - 8 * torch.finfo(working_dtype(tokens)).eps)
-    distances = squared_distances_to_mean(tokens)
-    return distances + distances.mean(1, keepdim=True)
+    return cosine_scores(tokens) if similarity == "cosine" else distance_scores(tokens)
 
 
 @operator("scores", fake=lambda tokens, _: tokens.new_empty(tokens.shape[:2], dtype=working_dtype(tokens)))
 def _score_operator(tokens: Tensor, similarity: str) -> Tensor:
-    return _score(tokens, similarity)
+    return score_by(tokens, similarity)
 
 
 def _per_group(score: Callable[[Tensor], Tensor], tokens: Tensor) -> Tensor:
@@ -72,7 +70,7 @@ def _squared_norms(tokens: Tensor) -> Tensor:
     return (tokens * tokens).sum(2)
 
 
-@twin_of("similarity")
+@twin_of("similarity", _MOST_CHANNELS)
 def cosine_scores(tokens: Tensor) -> Tensor:
     def score(group: Tensor) -> Tensor:
         # For unit tokens u, sum_j cos(i, j) = u_i . sum_j u_j.
@@ -84,12 +82,13 @@ def cosine_scores(tokens: Tensor) -> Tensor:
     return _per_group(score, tokens)
 
 
-@twin_of("similarity")
-def squared_distances_to_mean(tokens: Tensor) -> Tensor:
-    return _per_group(lambda group: _squared_norms(_centred(group)), tokens)
+@twin_of("similarity", _MOST_CHANNELS)
+def distance_scores(tokens: Tensor) -> Tensor:
+    to_mean = _per_group(lambda group: _squared_norms(_centred(group)), tokens)
+    return to_mean + to_mean.mean(1, keepdim=True)
 
 
-@twin_of("similarity")
+@twin_of("pairs", _MOST_CHANNELS)
 def l2_scores(tokens: Tensor, floor: float, norm_scale: float) -> Tensor:
     def score(group: Tensor) -> Tensor:
         group = _centred(group)  # or |a|^2 + |b|^2 - 2ab cancels

@@ -34,14 +34,33 @@ def jigsaw(images: Tensor, grid: int | Sequence[int], permutation: Tensor) -> Te
         )
     if permutation.is_floating_point() or permutation.is_complex() or permutation.dtype == torch.bool:
         raise TypeError(f"permutation must hold integers, got {permutation.dtype}; convert it with .long()")
+    return rearrange_tiles(images, permutation.to(images.device, torch.int64), rows, columns)
+
+
+def rearrange_tiles(images: Tensor, permutation: Tensor, rows: int, columns: int) -> Tensor:
+    """`jigsaw`, for arguments whose shapes and types are known to be right."""
     if images.ndim == 3:
-        return jigsaw(images[None], grid, permutation[None])[0]
-    permutation = permutation.to(images.device, torch.int64)
+        return rearrange_tiles(images[None], permutation[None], rows, columns)[0]
     if is_exporting():
         return _shuffle(images, permutation, rows, columns)
     if images.requires_grad and torch.is_grad_enabled():
         return _Jigsaw.apply(images, permutation, rows, columns)
     return _jigsaw_operator(images, permutation, rows, columns)
+
+
+def draw_permutations(shape: Sequence[int], device: torch.device) -> Tensor:
+    """Uniform permutations along the last axis, from torch's generator."""
+    keys = torch.rand(shape, device=device, dtype=torch.float32)
+    return keys.argsort() if is_exporting() else _ranks_operator(keys)
+
+
+@twin_of("tiles", widest=1024)
+def ranks(keys: Tensor) -> Tensor:
+    """Each key's place in its sorted row."""
+    return keys.argsort(stable=True).argsort()
+
+
+_ranks_operator = operator("ranks", fake=lambda keys: keys.new_empty(keys.shape, dtype=torch.int64))(ranks)
 
 
 def check_grid(images: Tensor, grid: int | Sequence[int]) -> tuple[int, int]:
@@ -132,4 +151,4 @@ class _Jigsaw(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
         (permutation,) = ctx.saved_tensors
-        return jigsaw(grad, ctx.grid, permutation.argsort()), None, None, None
+        return rearrange_tiles(grad, permutation.argsort(), *ctx.grid), None, None, None

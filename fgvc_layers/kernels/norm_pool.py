@@ -5,9 +5,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fgvc_layers.kernels.tiling import fit, load_tile, span, split_program, tile_shape
+from fgvc_layers.kernels.launching import launch
+from fgvc_layers.kernels.tiling import cdiv, fit, load_tile, span, split_program, tile_shape
 
 _SMALL_BLOCK_B, _SMALL_BLOCK_C = 16, 64
+_POOL = (2048, 256, 32, 4, 3)
+_SPREAD = (4096, 128, 4)
 
 
 def pool_then_normalise(
@@ -22,13 +25,15 @@ def pool_then_normalise(
     if mean is not None and variance is not None:
         means, squares = mean.contiguous(), variance.contiguous()
 
-    block_n, block_c = tile_shape(x, elements=2048, widest=256 if x.stride(1) == 1 else 32)
-    _pool_kernel[(batch * triton.cdiv(channels, block_c),)](
-        x, weight, place, extreme, means, squares, count, channels, *x.stride(),
-        MOMENTS=batch_statistics, BLOCK_N=block_n, BLOCK_C=block_c,
+    block_n, block_c = tile_shape(x, elements=_POOL[0], widest=_POOL[1] if x.stride(1) == 1 else _POOL[2])
+    launch(
+        _pool_kernel, batch * cdiv(channels, block_c), (x, weight, place, extreme, means, squares),
+        count, channels, *x.stride(), MOMENTS=batch_statistics, BLOCK_N=block_n, BLOCK_C=block_c,
+        num_warps=_POOL[3], STAGES=_POOL[4],
     )  # fmt: skip
-    _normalise_kernel[(triton.cdiv(channels, _SMALL_BLOCK_C),)](
-        extreme, means, squares, weight, bias, pooled, standardised, used_mean, used_variance,
+    launch(
+        _normalise_kernel, cdiv(channels, _SMALL_BLOCK_C),
+        (extreme, means, squares, weight, bias, pooled, standardised, used_mean, used_variance),
         eps, batch, count, channels,
         MOMENTS=batch_statistics, BLOCK_B=fit(batch, _SMALL_BLOCK_B), BLOCK_C=_SMALL_BLOCK_C,
     )  # fmt: skip
@@ -50,16 +55,19 @@ def spread_gradient(
     batch, count, channels = x.shape
     spikes, grad_x = torch.empty_like(standardised), torch.empty_like(x)
     grad_weight, grad_bias, slope, intercept = (torch.empty_like(mean) for _ in range(4))
-    _coefficient_kernel[(triton.cdiv(channels, _SMALL_BLOCK_C),)](
-        grad, pooled, standardised, weight.contiguous(), variance,
-        spikes, grad_weight, grad_bias, slope, intercept,
+    launch(
+        _coefficient_kernel, cdiv(channels, _SMALL_BLOCK_C),
+        (grad, pooled, standardised, weight.contiguous(), variance,
+         spikes, grad_weight, grad_bias, slope, intercept),
         eps, 1 / (batch * count), batch, channels, *grad.stride(),
         BLOCK_B=fit(batch, _SMALL_BLOCK_B), BLOCK_C=_SMALL_BLOCK_C,
     )  # fmt: skip
-    block_n, block_c = tile_shape(x, elements=4096, widest=128)
-    _spread_kernel[(batch * triton.cdiv(count, block_n) * triton.cdiv(channels, block_c),)](
-        x, grad_x, place, spikes, mean, slope, intercept, count, channels,
+    block_n, block_c = tile_shape(x, elements=_SPREAD[0], widest=_SPREAD[1])
+    launch(
+        _spread_kernel, batch * cdiv(count, block_n) * cdiv(channels, block_c),
+        (x, grad_x, place, spikes, mean, slope, intercept), count, channels,
         *x.stride(), *grad_x.stride(), LINE=batch_statistics, BLOCK_N=block_n, BLOCK_C=block_c,
+        num_warps=_SPREAD[2],
     )  # fmt: skip
     return grad_x, grad_weight, grad_bias
 
@@ -72,7 +80,7 @@ def _per_channel(values, c, channels):
 @triton.jit
 def _pool_kernel(
     x, weight, place, extreme, means, squares, count, channels, stride_b, stride_n, stride_c,
-    MOMENTS: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_C: tl.constexpr,
+    MOMENTS: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_C: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """Each lane keeps its own running extreme and Welford moments; the lanes meet once, at the end."""
     b, block = split_program(tl.cdiv(channels, BLOCK_C))
@@ -84,7 +92,7 @@ def _pool_kernel(
     mean = tl.zeros((BLOCK_N, BLOCK_C), tl.float32)
     square = tl.zeros((BLOCK_N, BLOCK_C), tl.float32)
     seen = tl.zeros((BLOCK_N, 1), tl.float32)
-    for start in tl.range(0, count, BLOCK_N, num_stages=3):
+    for start in tl.range(0, count, BLOCK_N, num_stages=STAGES):
         n = span(start, BLOCK_N)
         tile, inside = load_tile(sample, n, c, count, channels, stride_n, stride_c)
         key = tl.where(tile != tile, float("inf"), tile * direction)  # a NaN wins, as in a max pool

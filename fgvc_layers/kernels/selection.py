@@ -5,56 +5,85 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fgvc_layers.kernels.tiling import fit, span
+from fgvc_layers.kernels.launching import launch
+from fgvc_layers.kernels.tiling import cdiv, fit, span, split_program
+
+_CFG = (64, 4096, 128, 8)
 
 
 def top_tokens(tokens: Tensor, scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     batch, count, channels = tokens.shape
-    kept = tokens.new_empty(batch, k, channels)
-    indices = tokens.new_empty(batch, k, dtype=torch.int64)
-    block_n = fit(count, 4096)
-    _top_kernel[(batch,)](
-        tokens, scores.contiguous(), kept, indices, k, count, channels, *tokens.stride(),
-        BLOCK_N=block_n, BLOCK_K=fit(k, 32), BLOCK_C=fit(channels, 256),
-        num_warps=4 if block_n <= 1024 else 8,
+    kept = tokens.new_empty((batch, k, channels))
+    indices = tokens.new_empty((batch, k), dtype=torch.int64)
+    lanes, elements, block_c, warps = _CFG
+    lanes = max(lanes, fit(2 * k, 256))
+    rows, block_c = fit(cdiv(count, lanes), elements // lanes), fit(channels, block_c)
+    # At most k lanes reach the bar, so this is room for every finalist.
+    room = min(count, k * cdiv(count, lanes))
+    finalists = tokens.new_empty((batch, room), dtype=torch.int32)
+    launch(
+        _top_kernel, batch * cdiv(channels, block_c), (tokens, scores.contiguous(), finalists, kept, indices),
+        k, room, count, channels, *tokens.stride(), ROWS=rows, LANES=lanes, BLOCK_C=block_c, num_warps=warps,
     )  # fmt: skip
     return kept, indices
 
 
 @triton.jit
-def _keys(scores, start, count, BLOCK_N: tl.constexpr):
+def _keys(scores, n, inside):
     """Integers that order as (score, earlier index) does. No two are equal, even among NaNs."""
-    n = span(start, BLOCK_N)
-    bits = tl.load(scores + n, mask=n < count, other=0.0).to(tl.int32, bitcast=True)
+    bits = tl.load(scores + n, mask=inside, other=0.0).to(tl.int32, bitcast=True)
     ordered = bits ^ ((bits >> 31) & 0x7FFFFFFF)
     # From 1 up, so that 0 can stand for no token.
-    return tl.where(n < count, ((ordered.to(tl.int64) + 0x80000000) << 31) + (0x7FFFFFFF - n), 0)
+    return tl.where(inside, ((ordered.to(tl.int64) + 0x80000000) << 31) + (0x7FFFFFFF - n), 0)
+
+
+@triton.jit
+def _count_above(own, others):
+    return tl.sum((others[None, :] > own[:, None]).to(tl.int32), 1)
+
+
+@triton.jit
+def _finalists(finalists, scores, start, total):
+    slots = start + tl.arange(0, 64)
+    n = tl.load(finalists + slots, mask=slots < total, other=0)
+    return n, _keys(scores, n, slots < total)
 
 
 @triton.jit
 def _top_kernel(
-    tokens, scores, kept, indices, k, count, channels, stride_b, stride_n, stride_c,
-    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_C: tl.constexpr,
+    tokens, scores, finalists, kept, indices, k, room, count, channels, stride_b, stride_n, stride_c,
+    ROWS: tl.constexpr, LANES: tl.constexpr, BLOCK_C: tl.constexpr,
 ):  # fmt: skip
-    """Each round finds the largest key below the last; each BLOCK_K rounds end in one gather."""
-    b = tl.program_id(0).to(tl.int64)
-    scores += b * count
-    first_keys = _keys(scores, 0, count, BLOCK_N)  # these stay in registers
-    ceiling = tl.full((), 0x7FFFFFFFFFFFFFFF, tl.int64)
-    for first_rank in range(0, k, BLOCK_K):
-        ranks = span(first_rank, BLOCK_K)
-        winners = tl.zeros((BLOCK_K,), tl.int64)
-        for rank in range(first_rank, tl.minimum(first_rank + BLOCK_K, k)):
-            candidates = tl.where(first_keys <= ceiling, first_keys, 0)
-            for start in range(BLOCK_N, count, BLOCK_N):
-                keys = _keys(scores, start, count, BLOCK_N)
-                candidates = tl.maximum(candidates, tl.where(keys <= ceiling, keys, 0))
-            best = tl.max(candidates, 0)
-            winners = tl.where(ranks == rank, 0x7FFFFFFF - (best & 0x7FFFFFFF), winners)
-            ceiling = best - 1
-        tl.store(indices + b * k + ranks, winners, mask=ranks < k)
-        for start in range(0, channels, BLOCK_C):
-            c = span(start, BLOCK_C)[None, :]
-            inside = (ranks < k)[:, None] & (c < channels)
-            rows = tl.load(tokens + b * stride_b + winners[:, None] * stride_n + c * stride_c, mask=inside)
-            tl.store(kept + (b * k + ranks[:, None]) * channels + c, rows, mask=inside)
+    """Deals the scores into lanes. The k-th best of the lanes' bests is a bar that few more than k reach.
+
+    Those finalists are then ranked by counting. Each program gathers its own channels, and all of a
+    sample's programs write the same finalists to the same places.
+    """
+    b, block = split_program(tl.cdiv(channels, BLOCK_C))
+    scores, finalists = scores + b * count, finalists + b * room
+    dealt = tl.arange(0, ROWS)[:, None] * LANES + tl.arange(0, LANES)[None, :]
+    best = tl.zeros((ROWS, LANES), tl.int64)
+    for start in range(0, count, ROWS * LANES):
+        best = tl.maximum(best, _keys(scores, start + dealt, start + dealt < count))
+    bests = tl.max(best, 0)
+    bar = tl.maximum(tl.max(tl.where(_count_above(bests, bests) == k - 1, bests, 0), 0), 1)
+
+    total = 0
+    for start in range(0, count, ROWS * LANES):
+        n = start + tl.arange(0, ROWS * LANES)
+        passed = (_keys(scores, n, n < count) >= bar).to(tl.int32)
+        tl.store(finalists + total + tl.cumsum(passed, 0) - 1, n, mask=passed == 1)
+        total += tl.sum(passed, 0)
+    tl.debug_barrier()
+
+    c = span(block * BLOCK_C, BLOCK_C)[None, :]
+    for start in range(0, total, 64):
+        chosen, keys = _finalists(finalists, scores, start, total)
+        rank = tl.zeros((64,), tl.int32)
+        for other in range(0, total, 64):
+            rank += _count_above(keys, _finalists(finalists, scores, other, total)[1])
+        chosen, slot, wins = chosen.to(tl.int64), b * k + rank, rank < k
+        tl.store(indices + slot, chosen, mask=wins & (block == 0))
+        inside = wins[:, None] & (c < channels)
+        values = tl.load(tokens + b * stride_b + chosen[:, None] * stride_n + c * stride_c, mask=inside)
+        tl.store(kept + slot[:, None] * channels + c, values, mask=inside)

@@ -1,147 +1,132 @@
-"""FFA's scores. The linear scorers read the tokens twice: once to sum them, once to score them."""
+"""FFA's linear scorers. They read the tokens twice: once to sum them, once to score them."""
+
+import math
+from functools import lru_cache
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fgvc_layers.kernels.tiling import fit, load_tile, span, split_program
+from fgvc_layers.kernels.launching import launch
+from fgvc_layers.kernels.tiling import cdiv, fit, load_tile, span, split_program
 
-# With more partial sums than this, adding them up once beats having every program do it.
-_MAX_PARTS = 16
-_PAIR_BLOCK_N, _PAIR_BLOCK_C = 64, 32
+_CFG = (528, 4096, 32, 3, 16)
 
 
 def cosine_scores(tokens: Tensor) -> Tensor:
-    return _score_against(tokens, _partial_sums(tokens, unit=True), cosine=True)
+    return score_against_mean(tokens, "cosine")[0]
 
 
-def squared_distances_to_mean(tokens: Tensor) -> Tensor:
-    return _score_against(tokens, _partial_sums(tokens, unit=False), cosine=False)
+def distance_scores(tokens: Tensor) -> Tensor:
+    return score_against_mean(tokens, "distance")[0]
 
 
-def l2_scores(tokens: Tensor, floor: float, norm_scale: float) -> Tensor:
+def score_against_mean(tokens: Tensor, score: str) -> tuple[Tensor, Tensor]:
+    """Each token's "cosine" or "distance" score, or its squared distance "to mean"; and a workspace.
+
+    After "to mean", the workspace's last part holds each sample's mean token and then the mean of
+    those distances.
+    """
     batch, count, channels = tokens.shape
-    total = _partial_sums(tokens, unit=False).sum(1, keepdim=True)
-    squares = _score_against(tokens, total, cosine=False)
-    scores = torch.empty_like(squares)
-    _l2_kernel[(batch * triton.cdiv(count, _PAIR_BLOCK_N),)](
-        tokens, total, squares, squares.mean(1), scores, floor**2, norm_scale,
-        count, channels, *tokens.stride(), BLOCK_N=_PAIR_BLOCK_N, BLOCK_C=_PAIR_BLOCK_C, num_warps=4,
-    )  # fmt: skip
-    return scores
+    parts, chunk, width, tile = _plan(batch, count, channels, tokens.stride(1) == 1)
+    sums = tokens.new_empty((batch, parts + 1, width), dtype=torch.float32)
+    scores = tokens.new_empty((batch, count), dtype=torch.float32)
+    sizes = (parts, chunk, width, count, channels, *tokens.stride())
+    launch(_sum_kernel, batch * parts, (tokens, sums), *sizes, UNIT=score == "cosine", **tile)
+    launch(_score_kernel, batch * parts, (tokens, sums, scores), *sizes, SCORE=score, **tile)
+    return scores, sums
 
 
-def _blocks(tokens: Tensor) -> tuple[int, int]:
-    # One float32 sum for 64 tokens keeps the partial sums at 3% of a half-precision input.
-    block_n = fit(tokens.shape[1], 64 if tokens.shape[1] > 512 else 16)
-    return block_n, fit(tokens.shape[2], 4096 // block_n)
-
-
-def _partial_sums(tokens: Tensor, unit: bool) -> Tensor:
-    """Parts (B, parts, C) of the sum of the tokens, or of their unit vectors. Atomics would jitter."""
-    batch, count, channels = tokens.shape
-    block_n, block_c = _blocks(tokens)
-    parts = triton.cdiv(count, block_n)
-    sums = tokens.new_empty(batch, parts, channels, dtype=torch.float32)
-    _sum_kernel[(batch * parts,)](
-        tokens, sums, count, channels, *tokens.stride(), UNIT=unit, BLOCK_N=block_n, BLOCK_C=block_c
-    )
-    return sums if parts <= _MAX_PARTS else sums.sum(1, keepdim=True)
-
-
-def _score_against(tokens: Tensor, sums: Tensor, cosine: bool) -> Tensor:
-    batch, count, channels = tokens.shape
-    block_n, block_c = _blocks(tokens)
-    scores = tokens.new_empty(batch, count, dtype=torch.float32)
-    parts = sums.shape[1]
-    _score_kernel[(batch * triton.cdiv(count, block_n),)](
-        tokens, sums, scores, parts, count, channels, *tokens.stride(),
-        COSINE=cosine, BLOCK_N=block_n, BLOCK_C=block_c, BLOCK_PARTS=fit(parts, _MAX_PARTS),
-    )  # fmt: skip
-    return scores
+@lru_cache(maxsize=256)
+def _plan(batch: int, count: int, channels: int, channels_first: bool) -> tuple[int, int, int, dict[str, Any]]:
+    """Programs a sample, tokens a program, floats in each one's partial sum, and the tile."""
+    programs, elements, per_thread, stages, least = _CFG
+    block_c = fit(channels)
+    block_n = max(elements // block_c, 1)
+    if channels_first:  # adjacent tokens must fill a sector of memory
+        block_n = max(block_n, min(least, 16384 // block_c))
+    block_n = fit(count, block_n)
+    # Every program adds up all of its sample's parts, so there must not be too many.
+    chunk = block_n * cdiv(count, block_n * min(cdiv(programs, batch), math.isqrt(count)))
+    warps = min(max(block_n * block_c // (32 * per_thread), 2), 16)
+    tile = {"BLOCK_N": block_n, "BLOCK_C": block_c, "STAGES": stages if block_n * block_c <= 8192 else 1, "num_warps": warps}
+    return cdiv(count, chunk), chunk, 16 * cdiv(channels + 1, 16), tile
 
 
 @triton.jit
-def _inverse_norm(squares):
+def _inverse_norm(tile):
     # 0 for a zero token, and NaN for a norm that overflowed.
+    squares = tl.sum(tile * tile, 1)
     return tl.sqrt(squares) / tl.where(squares == 0, 1.0, squares)
 
 
 @triton.jit
+def _first_token(sample, c, channels, stride_c):
+    return tl.load(sample + c * stride_c, mask=c < channels, other=0.0).to(tl.float32)
+
+
+@triton.jit
 def _sum_kernel(
-    tokens, sums, count, channels, stride_b, stride_n, stride_c,
-    UNIT: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_C: tl.constexpr,
+    tokens, sums, parts, chunk, width, count, channels, stride_b, stride_n, stride_c,
+    UNIT: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_C: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    parts = tl.cdiv(count, BLOCK_N)
+    """Sums a chunk's unit tokens; or their offsets from the first token, and the squares of those.
+
+    Offsets keep the digits that a large mean would take. Atomics in place of parts would jitter.
+    """
     b, part = split_program(parts)
-    sample, n = tokens + b * stride_b, span(part * BLOCK_N, BLOCK_N)
-    if UNIT:  # the second loop then finds these tokens in the cache
-        squares = tl.zeros((BLOCK_N, BLOCK_C), tl.float32)
-        for start in range(0, channels, BLOCK_C):
-            tile, _ = load_tile(sample, n, span(start, BLOCK_C), count, channels, stride_n, stride_c)
-            squares += tile * tile
-        weights = _inverse_norm(tl.sum(squares, 1))
-    for start in range(0, channels, BLOCK_C):
-        c = span(start, BLOCK_C)
-        tile, _ = load_tile(sample, n, c, count, channels, stride_n, stride_c)
+    sample, c = tokens + b * stride_b, span(0, BLOCK_C)
+    total = tl.zeros((BLOCK_N, BLOCK_C), tl.float32)
+    if not UNIT:
+        origin, squares = _first_token(sample, c, channels, stride_c), tl.zeros((BLOCK_N, BLOCK_C), tl.float32)
+    for start in tl.range(0, chunk, BLOCK_N, num_stages=STAGES):
+        n = span(part * chunk + start, BLOCK_N)
+        tile, inside = load_tile(sample, n, c, count, channels, stride_n, stride_c)
         if UNIT:
-            tile *= weights[:, None]
-        tl.store(sums + (b * parts + part) * channels + c, tl.sum(tile, 0), mask=c < channels)
+            total += tile * _inverse_norm(tile)[:, None]
+        else:
+            tile = tl.where(inside, tile - origin[None, :], 0.0)
+            total += tile
+            squares += tile * tile
+    target = sums + (b * (parts + 1) + part) * width
+    tl.store(target + c, tl.sum(total, 0) / count, mask=c < channels)
+    if not UNIT:
+        tl.store(target + channels, tl.sum(tl.sum(squares, 1) / count, 0))
 
 
 @triton.jit
 def _score_kernel(
-    tokens, sums, scores, parts, count, channels, stride_b, stride_n, stride_c,
-    COSINE: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_PARTS: tl.constexpr,
+    tokens, sums, scores, parts, chunk, width, count, channels, stride_b, stride_n, stride_c,
+    SCORE: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_C: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    b, block = split_program(tl.cdiv(count, BLOCK_N))
-    sample, n = tokens + b * stride_b, span(block * BLOCK_N, BLOCK_N)
-    squares = tl.zeros((BLOCK_N, BLOCK_C), tl.float32)
-    dots = tl.zeros((BLOCK_N, BLOCK_C), tl.float32)
-    for start in range(0, channels, BLOCK_C):
-        c = span(start, BLOCK_C)
-        partial, _ = load_tile(
-            sums + b * parts * channels, span(0, BLOCK_PARTS), c, parts, channels, channels, 1
-        )
-        mean = tl.sum(partial, 0)[None, :] / count
+    b, part = split_program(parts)
+    sample, c = tokens + b * stride_b, span(0, BLOCK_C)
+    sums += b * (parts + 1) * width
+    total, squares = tl.zeros((BLOCK_N, BLOCK_C), tl.float32), tl.zeros((BLOCK_N,), tl.float32)
+    for start in range(0, parts, BLOCK_N):
+        rows = span(start, BLOCK_N)
+        total += load_tile(sums, rows, c, parts, channels, width, 1)[0]
+        if SCORE != "cosine":
+            squares += tl.load(sums + rows * width + channels, mask=rows < parts, other=0.0)
+    mean = tl.sum(total, 0)
+    if SCORE != "cosine":
+        spread = tl.sum(squares, 0) - tl.sum(mean * mean, 0)
+        mean += _first_token(sample, c, channels, stride_c)
+    if SCORE == "to mean":
+        tl.store(sums + parts * width + c, mean, mask=(c < channels) & (part == 0))
+        tl.store(sums + parts * width + channels, spread, mask=part == 0)
+
+    # Backwards, since what was summed last is still in the cache.
+    for done in tl.range(0, chunk, BLOCK_N, num_stages=STAGES):
+        n = span((part + 1) * chunk - done - BLOCK_N, BLOCK_N)
         tile, _ = load_tile(sample, n, c, count, channels, stride_n, stride_c)
-        if COSINE:
-            dots += tile * mean
+        if SCORE == "cosine":
+            result = -tl.sum(tile * mean[None, :], 1) * _inverse_norm(tile)
         else:
-            tile -= mean
-        squares += tile * tile
-    result = tl.sum(squares, 1)
-    if COSINE:
-        result = -tl.sum(dots, 1) * _inverse_norm(result)
-    tl.store(scores + b * count + n, result, mask=n < count)
-
-
-@triton.jit
-def _l2_kernel(
-    tokens, total, squares, spread, scores, floor_squared, norm_scale,
-    count, channels, stride_b, stride_n, stride_c, BLOCK_N: tl.constexpr, BLOCK_C: tl.constexpr,
-):  # fmt: skip
-    """Each program takes a block of tokens past all the others, as attention kernels do."""
-    b, block = split_program(tl.cdiv(count, BLOCK_N))
-    sample, i = tokens + b * stride_b, span(block * BLOCK_N, BLOCK_N)
-    least = tl.maximum(tl.load(spread + b) * floor_squared, 1e-30)
-    squares_i = tl.load(squares + b * count + i, mask=i < count, other=0.0)
-    sums = tl.zeros((BLOCK_N,), tl.float32)
-    for start_j in range(0, count, BLOCK_N):
-        j = span(start_j, BLOCK_N)
-        dots = tl.zeros((BLOCK_N, BLOCK_N), tl.float32)
-        for start_c in range(0, channels, BLOCK_C):
-            c = span(start_c, BLOCK_C)
-            mean = tl.load(total + b * channels + c, mask=c < channels, other=0.0)[None, :] / count
-            tile_i, _ = load_tile(sample, i, c, count, channels, stride_n, stride_c)
-            tile_j, _ = load_tile(sample, j, c, count, channels, stride_n, stride_c)
-            # Three TF32 products give float32's precision; one would blur near neighbours.
-            dots += tl.dot(tile_i - mean, tl.trans(tile_j - mean), input_precision="tf32x3")
-        squares_j = tl.load(squares + b * count + j, mask=j < count, other=0.0)
-        pairs = (squares_i[:, None] + squares_j[None, :]) * norm_scale - 2 * dots
-        pairs = tl.where(pairs < least, least, pairs)  # tl.maximum would swallow a NaN
-        others = (j < count)[None, :] & (i[:, None] != j[None, :])
-        sums += tl.sum(tl.where(others, tl.rsqrt(pairs), 0.0), 1)
-    # Adding 0 x shows a NaN even in a sample of one token, which has no pairs.
-    tl.store(scores + b * count + i, 0 * squares_i - sums / count, mask=i < count)
+            tile -= mean[None, :]
+            result = tl.sum(tile * tile, 1)
+        if SCORE == "distance":
+            result += spread
+        tl.store(scores + b * count + n, result, mask=n < count)

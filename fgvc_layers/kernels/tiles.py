@@ -7,10 +7,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fgvc_layers.kernels.tiling import fit, split_program
+from fgvc_layers.kernels.launching import launch
+from fgvc_layers.kernels.tiling import cdiv, fit, split_program
 
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_BLOCK = 1024
+_MOVE = (1024, 128, 4)
+
+
+def ranks(keys: Tensor) -> Tensor:
+    count = keys.shape[-1]
+    result = torch.empty_like(keys, dtype=torch.int64, memory_format=torch.contiguous_format)
+    block = fit(count, 16)
+    programs = keys.numel() // count * cdiv(count, block)
+    launch(_rank_kernel, programs, (keys.contiguous(), result), count, BLOCK=block, ALL=fit(count))
+    return result
 
 
 def move_tiles(
@@ -30,15 +40,26 @@ def move_tiles(
     source, target = planes.view(_WORDS[word]), shuffled.view(_WORDS[word])
 
     batch, depth, height, width = source.shape
-    block_x = fit(width, 128)
-    block_y = fit(height, _BLOCK // block_x)
-    blocks = triton.cdiv(height, block_y) * triton.cdiv(width, block_x)
-    _move_kernel[(batch * depth * blocks,)](
-        source, target, permutation, depth, height, width, *source.stride(), *permutation.stride(),
+    block_x = fit(width, _MOVE[1])
+    block_y = fit(height, _MOVE[0] // block_x)
+    launch(
+        _move_kernel, batch * depth * cdiv(height, block_y) * cdiv(width, block_x),
+        (source, target, permutation), depth, height, width, *source.stride(), *permutation.stride(),
         rows, columns, top, left * size // word, height // rows, tile_width * size // word,
-        BLOCK_Y=block_y, BLOCK_X=block_x,
+        BLOCK_Y=block_y, BLOCK_X=block_x, num_warps=_MOVE[2],
     )  # fmt: skip
     return shuffled
+
+
+@triton.jit
+def _rank_kernel(keys, result, count, BLOCK: tl.constexpr, ALL: tl.constexpr):
+    """Counts the keys that come before each one, which for so few beats a sort."""
+    row, block = split_program(tl.cdiv(count, BLOCK))
+    i, j = block.to(tl.int32) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, ALL)[None, :]
+    own = tl.load(keys + row * count + i, mask=i < count)[:, None]
+    others = tl.load(keys + row * count + j, mask=j < count, other=float("inf"))
+    before = (others < own) | ((others == own) & (j < i[:, None]))
+    tl.store(result + row * count + i, tl.sum(before.to(tl.int32), 1), mask=i < count)
 
 
 @triton.jit

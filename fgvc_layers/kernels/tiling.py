@@ -4,12 +4,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-# Each kernel runs on a one-dimensional grid, since CUDA allows the other axes 65,535 programs only.
+
+# Triton's own two helpers take a microsecond a call.
+def cdiv(size: int, block: int) -> int:
+    return -(-size // block)
 
 
-def fit(size: int, most: int) -> int:
+def fit(size: int, most: int = 2**31) -> int:
     """The smallest power of two that covers `size`, up to `most`."""
-    return min(triton.next_power_of_2(size), most)
+    return min(1 << (size - 1).bit_length(), most)
 
 
 def tile_shape(tokens: Tensor, elements: int, widest: int) -> tuple[int, int]:

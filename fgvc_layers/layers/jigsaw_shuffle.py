@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from fgvc_layers.functional.checks import check_fraction, check_pair
-from fgvc_layers.functional.tiles import check_grid, jigsaw
+from fgvc_layers.functional.tiles import check_grid, draw_permutations, rearrange_tiles
 
 
 class JigsawShuffle(nn.Module):
@@ -37,11 +37,13 @@ class JigsawShuffle(nn.Module):
         rows, columns = check_grid(images, self.grid)
         batch, tiles, device = images.shape[:-3], rows * columns, images.device
         draws = () if self.same_on_batch else batch
-        permutation = torch.rand(*draws, tiles, device=device, dtype=torch.float32).argsort()
+        permutation = draw_permutations((*draws, tiles), device)
         if self.p < 1:
             shuffled = torch.rand(*draws, 1, device=device, dtype=torch.float32) < self.p
             permutation = torch.where(shuffled, permutation, torch.arange(tiles, device=device))
-        return jigsaw(images, self.grid, permutation.expand(*batch, tiles))
+        if self.same_on_batch:
+            permutation = permutation.expand(*batch, tiles)
+        return rearrange_tiles(images, permutation, rows, columns)
 
     def extra_repr(self) -> str:
         return f"grid={self.grid}, p={self.p}, same_on_batch={self.same_on_batch}"

@@ -33,7 +33,7 @@ def test_one_switch_forces_the_pytorch_form(launches, monkeypatch):
 
 def test_float64_stays_in_pytorch(launches):
     run_every_layer(torch.float64)
-    assert launches == []
+    assert launches == ["ranks"]  # of the jigsaw's own float32 draws
 
 
 def test_a_gpu_without_triton_uses_pytorch(monkeypatch):
@@ -64,7 +64,8 @@ def test_each_operator_agrees_with_its_fake(device, layout):
     backward = (tokens, pooled, pooled, place, standardised, vector, mean, variance, 1e-5)
     for op, args in [
         *((ops.scores, (tokens, similarity)) for similarity in SIMILARITIES),
-        (ops.top_tokens, (tokens, torch.randn(2, 6, device=device), 3)),
+        (ops.select, (tokens, 3, "distance")),
+        (ops.ranks, (torch.rand(2, 4, device=device),)),
         (ops.jigsaw, (images, torch.rand(2, 4, device=device).argsort(), 2, 2)),
         (ops.norm_relu_max, (tokens, vector, vector, None, None, 1e-5)),
         (ops.norm_relu_max, (tokens, vector, vector, mean, variance, 1e-5)),
@@ -96,5 +97,5 @@ def test_a_compiled_graph_keeps_the_operators_and_so_the_kernels():
         return graph
 
     torch.compile(layers, backend=backend, fullgraph=True)(torch.randn(2, 4, 4, 4))
-    for name in ("scores", "top_tokens", "jigsaw", "norm_relu_max"):
+    for name in ("select", "ranks", "jigsaw", "norm_relu_max"):
         assert f"ops.fgvc_layers.{name}" in graphs[0]

@@ -113,5 +113,5 @@ def test_no_matrix_of_all_pairs_is_built(similarity):
 
     tokens = torch.randn(1, 4096, 8)
     with Sizes():
-        implementation._score(tokens, similarity)
+        implementation.score_by(tokens, similarity)
     assert tokens.numel() <= max(sizes) <= (512**2 if similarity == "l2" else tokens.numel())

@@ -10,7 +10,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from fgvc_layers.kernels import norm_pool, selection, similarity, tiles
+from fgvc_layers.kernels import norm_pool, pairs, selection, similarity, tiles
 
 # What a block may use on the smallest card of these architectures.
 SHARED_MEMORY = 99 * 1024
@@ -26,7 +26,8 @@ class Driver:
 def launch_everything(tokens):
     batch, count, channels = tokens.shape
     similarity.cosine_scores(tokens)
-    similarity.l2_scores(tokens, 1e-4, 1.0)
+    similarity.distance_scores(tokens)
+    pairs.l2_scores(tokens, 1e-4, 1.0)
     selection.top_tokens(tokens, torch.empty(batch, count), min(30, count))
     vector = torch.empty(channels)
     for given in (None, vector):
@@ -34,6 +35,7 @@ def launch_everything(tokens):
             tokens, vector, vector, given, given, 1e-5
         )
         norm_pool.spread_gradient(tokens, pooled, pooled, *saved, vector, mean, variance, 1e-5, given is None)
+    tiles.ranks(torch.empty(batch, min(count, 64)))
     grid = min(7, count, channels)
     permutation = torch.empty(batch, grid**2, dtype=torch.int64)
     tiles.move_tiles(tokens[:, None], permutation, grid, grid, 0, 0, channels // grid)
@@ -47,7 +49,7 @@ def main(architecture):
         kernel = run(self, *args, **{**kwargs, "warmup": True})
         assert kernel.asm["cubin"]
         assert kernel.metadata.shared <= SHARED_MEMORY, (self.__name__, kernel.metadata.shared)
-        print(self.__name__)
+        print(self.__name__)  # and return no kernel, as the interpreter does
 
     JITFunction.run = compile_only
     launch_everything(torch.empty(16, 3136, 256, dtype=torch.bfloat16))

@@ -41,9 +41,10 @@ def test_each_kernel_equals_its_twin(launches, layout):
     backward = (torch.randn_like(pooled), pooled, place, standardised, weight, *moments, 1e-5)
     for function, args in [
         (similarity.cosine_scores, (tokens,)),
-        (similarity.squared_distances_to_mean, (tokens,)),
+        (similarity.distance_scores, (tokens,)),
         (similarity.l2_scores, (tokens, 1e-4, 1.0)),
         (selection.top_tokens, (tokens[:2], torch.randn(2, 37, device=DEVICE), 35)),
+        (tiles.ranks, (tokens[:2, :3].round(),)),
         (tiles.move_tiles, (tokens[None], torch.rand(1, 12, device=DEVICE).argsort(), 3, 4, 0, 1, 17)),
         (norm_pool.pool_then_normalise, (tokens, weight, bias, None, None, 1e-5)),
         (norm_pool.pool_then_normalise, (tokens, weight, bias, *moments, 1e-5)),
