@@ -147,7 +147,7 @@ def test_an_epoch_with_decoding(measure, form, tmp_path):
     images, labels = Normalise(model)(images), labels % 2
 
     def epoch(_):
-        return loop._train(1) if form == "ours" else [loop._train_step(images, labels) for _ in range(steps)]
+        return loop.train_epoch(1) if form == "ours" else [loop._train_step(images, labels) for _ in range(steps)]
 
     row = f"TransIFC {backbone}, {side} px, {steps} batches of 16 JPEGs of 500 x 375"
     measure("Epoch", row, form, epoch, [None], layer=False)

@@ -4,12 +4,18 @@ from collections import Counter
 
 import torch
 from timm.layers import DropPath
+from timm.models import ResNet
 from torch import Tensor, nn
+
+from fgvc_layers.models.backbone import Backbone
 
 
 def compile_blocks(model: nn.Module) -> None:
-    """Compile, in place, the model's innermost repeated blocks. Its `state_dict` does not change."""
-    for block in repeated_blocks(model):
+    """Compile, in place, the model's stem and innermost repeated blocks. Its `state_dict` does not change."""
+    stems = [stem for part in list(model.modules()) if isinstance(part, Backbone) and (stem := _join_stem(part))]
+    for block in [*stems, *repeated_blocks(model)]:
+        if block._compiled_call_impl is not None:
+            continue
         for name, child in block.named_children():
             if type(child) is DropPath and child.scale_by_keep and child.drop_prob < 1:
                 setattr(block, name, _DropPath(child, next(model.parameters()).device))
@@ -29,6 +35,25 @@ def repeated_blocks(model: nn.Module) -> list[nn.Module]:
     counts = Counter(map(type, listed))
     repeated = {block for block in listed if counts[type(block)] > 1}
     return [block for block in listed if repeated.intersection(block.modules()) == {block}]
+
+
+def _join_stem(backbone: Backbone) -> nn.Module | None:
+    """Make one module of a ResNet's first norm, activation and pool, which work on its largest map."""
+    net = backbone.net
+    if not isinstance(net, ResNet) or 0 in backbone.stages:  # that stage is read between them
+        return None
+    if type(net.bn1) is nn.BatchNorm2d and type(net.maxpool) is nn.MaxPool2d and not net.act1.state_dict():
+        net.bn1.__class__ = _Stem
+        net.bn1.after = nn.Sequential(net.act1, net.maxpool)
+        net.act1 = net.maxpool = nn.Identity()
+    return net.bn1 if isinstance(net.bn1, _Stem) else None
+
+
+class _Stem(nn.BatchNorm2d):
+    after: nn.Module
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.after(super().forward(x))
 
 
 class _DropPath(nn.Module):

@@ -1,7 +1,8 @@
 """Replaying a step as a CUDA graph, which takes the launches off the host."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -16,6 +17,18 @@ class _Recording(NamedTuple):
     graph: torch.cuda.CUDAGraph
     inputs: list[Tensor]
     output: Tensor
+
+
+@contextmanager
+def _timed_convolutions() -> Iterator[None]:
+    """Have cuDNN time its algorithms and keep the fastest, unless results must repeat exactly."""
+    cudnn = torch.backends.cudnn
+    before = cudnn.benchmark
+    cudnn.benchmark = before or not (cudnn.deterministic or torch.are_deterministic_algorithms_enabled())
+    try:
+        yield
+    finally:
+        cudnn.benchmark = before
 
 
 class Replay:
@@ -35,7 +48,7 @@ class Replay:
         """Return `function(*inputs)`. Calls with equal `variant` and shapes must do the same work."""
         key = (variant, *((x.shape, x.dtype) for x in inputs))
         self._calls[key] += 1
-        with torch.cuda.device(self._device):
+        with torch.cuda.device(self._device), _timed_convolutions():
             if self._calls[key] <= _EAGER_CALLS:
                 return self._run_on_own_stream(function, inputs)
             if key not in self.recordings:

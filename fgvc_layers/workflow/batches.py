@@ -10,7 +10,7 @@ from PIL import Image
 from timm.data import create_transform, resolve_model_data_config
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, Sampler
-from torchvision import transforms
+from torchvision.transforms import v2 as transforms
 
 from fgvc_layers.functional.checks import check_choice, check_count
 from fgvc_layers.models import Classifier
@@ -58,13 +58,13 @@ class AugmentedPhotos(Photos):
         photo = open_photo(self.paths[index], min_side=round(max(size) / self.config["crop_pct"]))
         augment = transforms.Compose(
             [
+                transforms.PILToTensor(),  # torch resizes bytes in a third of Pillow's time
                 transforms.Resize(
                     [round(side) for side in self.resized_size(photo)],
                     transforms.InterpolationMode(self.config["interpolation"]),
                 ),
                 transforms.RandomCrop(size, padding=_CROP_PADDING),
                 transforms.RandomHorizontalFlip(),
-                transforms.PILToTensor(),
             ]
         )
         with torch.random.fork_rng(devices=[]):

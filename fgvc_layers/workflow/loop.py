@@ -84,7 +84,7 @@ class Loop:
 
     def run_epoch(self) -> Metrics:
         epoch, start = len(self.metrics) + 1, time.perf_counter()
-        loss = self._train(epoch)
+        loss = self.train_epoch(epoch)
         metrics = {"epoch": epoch, "train_loss": loss, "val_top1": self._validate(epoch)}
         self.metrics.append(metrics)
         return {**metrics, "seconds": time.perf_counter() - start}
@@ -117,7 +117,7 @@ class Loop:
         if self.recipe.max_grad_norm:
             self.accelerator.clip_grad_norm_(self.model.parameters(), self.recipe.max_grad_norm)
 
-    def _train(self, epoch: int) -> float:
+    def train_epoch(self, epoch: int) -> float:
         """Train for an epoch, and return the mean over its batches of the updates' summed losses."""
         self.wrapped.train()
         self._order.current_epoch = epoch
@@ -140,7 +140,9 @@ class Loop:
         self.wrapped.eval()
         correct = total = torch.zeros((), device=self.accelerator.device)
         for images, labels in progress_bar(self._val_loader, "validating", self.accelerator.is_main_process):
-            logits = self._predict_step(self._normalise(images))
+            # Compiling for eval mode too would cost more than validation does; it is still replayed.
+            with torch.compiler.set_stance("force_eager"):
+                logits = self._predict_step(self._normalise(images))
             # This drops the photos that were repeated to give every device a full batch.
             correct = correct + self.accelerator.gather_for_metrics(logits.argmax(1) == labels).sum()
             total = total + logits.float().mean()

@@ -61,7 +61,7 @@ def train(
         settings: Fields of `Recipe`, such as `epochs` and `batch_size`, and arguments of the
             method's factory, such as `k`.
     """
-    recipe, model_args = _split_settings(method, settings)
+    recipe, model_args = split_settings(method, settings)
     model_args |= {"img_size": img_size} | ({"backbone": backbone} if backbone else {})
     if backbone:
         look_up_backbone(backbone)  # a mistyped name fails now, not after every photo has been read
@@ -114,7 +114,7 @@ def train(
     return loop.metrics
 
 
-def _split_settings(method: str, settings: dict[str, Any]) -> tuple[Recipe, dict[str, Any]]:
+def split_settings(method: str, settings: dict[str, Any]) -> tuple[Recipe, dict[str, Any]]:
     recipe = default_recipe(method)
     of_recipe = {field.name for field in fields(Recipe)}
     factory = transifc if method == "transifc_plus" else FACTORIES[method]
