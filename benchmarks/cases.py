@@ -1,10 +1,12 @@
-"""The inputs that layers are timed on. A GPU takes every combination, and a CPU a spread of them."""
+"""The inputs that layers are timed on. A GPU takes large ones too."""
 
-import itertools
 import math
+from functools import cache
+from importlib.metadata import version
 from typing import NamedTuple
 
 import torch
+from cpuinfo import get_cpu_info
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
@@ -33,12 +35,15 @@ class Case(NamedTuple):
         return [x.requires_grad_(requires_grad) for x in [first, *(first.clone() for _ in range(copies - 1))]]
 
 
-def _cases(on_cpu, dtypes=("fp32", "bf16")):
-    if not ON_GPU:
-        return [Case(*case) for case in on_cpu]
-    shapes = dict.fromkeys(case[1:3] for case in on_cpu)
-    every = itertools.product(shapes, (1, 16, 64), dtypes, ("NCHW", "NHWC"))
-    return [Case(batch, *shape, dtype, layout) for shape, batch, dtype, layout in every]
+@cache
+def describe_machine(*libraries):
+    cpu = None if ON_GPU else f"{get_cpu_info()['brand_raw']}, {torch.get_num_threads()} threads"
+    versions = (f"{name} {version(name)}" for name in ("torch", *["triton"] * ON_GPU, "timm", *libraries))
+    return f"{torch.cuda.get_device_name() if ON_GPU else cpu}; {', '.join(versions)}"
+
+
+def _cases(everywhere, on_gpu):
+    return [Case(*case) for case in everywhere + (on_gpu if ON_GPU else [])]
 
 
 # Swin-B's four stages at 448 px, a ViT-B's 1,369 tokens, and an odd size.
@@ -51,7 +56,14 @@ FFA = _cases(
         (1, 128, 112, "fp32", "NHWC"),
         (1, 768, 37, "bf16", "NHWC"),
         (3, 97, 23, "fp32", "NHWC"),
-    ]
+    ],
+    on_gpu=[
+        (16, 1024, 14, "bf16", "NHWC"),
+        (64, 512, 28, "bf16", "NHWC"),
+        (64, 256, 56, "bf16", "NCHW"),
+        (16, 128, 112, "bf16", "NHWC"),
+        (64, 768, 37, "fp32", "NHWC"),
+    ],
 )
 JIGSAW = _cases(
     [
@@ -61,7 +73,7 @@ JIGSAW = _cases(
         (1, 3, 224, "fp32", "NCHW"),
         (16, 3, 299, "fp32", "NCHW"),
     ],
-    dtypes=("fp32", "bf16", "uint8"),
+    on_gpu=[(64, 3, 448, "fp32", "NCHW"), (64, 3, 448, "bf16", "NHWC"), (64, 3, 448, "uint8", "NHWC")],
 )
 # The maps that PMG's three heads pool at 448 px.
 HEAD = _cases(
@@ -71,7 +83,11 @@ HEAD = _cases(
         (16, 1024, 14, "fp32", "NHWC"),
         (64, 1024, 14, "bf16", "NHWC"),
         (1, 1024, 56, "fp32", "NCHW"),
-    ]
+    ],
+    on_gpu=[(16, 1024, 56, "bf16", "NHWC"), (16, 1024, 56, "bf16", "NCHW")],
 )
 # Swin-B's first stage; HSFA takes it with the next two.
-HSFA = _cases([(16, 128, 112, "fp32", "NCHW"), (16, 128, 112, "bf16", "NHWC"), (1, 128, 112, "fp32", "NHWC")])
+HSFA = _cases(
+    [(16, 128, 112, "fp32", "NCHW"), (16, 128, 112, "bf16", "NHWC"), (1, 128, 112, "fp32", "NHWC")],
+    on_gpu=[(64, 128, 112, "bf16", "NHWC")],
+)

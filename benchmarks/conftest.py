@@ -1,24 +1,31 @@
 """`measure`: time one form of one row, and record what the report needs."""
 
+import fcntl
 import itertools
+import tempfile
 import time
-from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from benchmarks.cases import DEVICE, ON_GPU
+from benchmarks.cases import DEVICE, ON_GPU, describe_machine
 
-_SECONDS_A_FORM = 0.3
+_SECONDS_A_FORM = 0.03 if ON_GPU else 0.3
 
 
 def pytest_benchmark_update_machine_info(machine_info):
-    libraries = ["torch", "timm", "kornia", *(["triton"] if ON_GPU else [])]
-    cpu = f"{machine_info['cpu']['brand_raw']}, {torch.get_num_threads()} threads"
-    machine_info["device"] = DEVICE.type
-    machine_info["hardware"] = torch.cuda.get_device_name() if ON_GPU else cpu
-    machine_info["libraries"] = ", ".join(f"{name} {version(name)}" for name in libraries)
+    machine_info.update(device=DEVICE.type, description=describe_machine("kornia"))
+
+
+@pytest.fixture(autouse=True)
+def machine():
+    """A lock that processes share while they compile, and that one holds alone while it is timed."""
+    with (Path(tempfile.gettempdir()) / "fgvc-benchmarks.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_SH)
+        yield lock
+        fcntl.flock(lock, fcntl.LOCK_UN)  # a loader's workers inherit the file
 
 
 @pytest.fixture(autouse=True)
@@ -30,8 +37,8 @@ def fresh_compiler():
 
 
 @pytest.fixture
-def measure(benchmark):
-    def measure(table, row, form, function, inputs, *, layer=True, warm_up=1):
+def measure(benchmark, machine):
+    def measure(table, row, form, function, inputs, *, layer=True, warm_up=1, rounds=10 if ON_GPU else 3):
         """Time `function` on each of `inputs` in turn. A layer also gets its time in a CUDA graph."""
         benchmark.group = f"{table}: {row}"
         rotation = itertools.cycle(inputs)
@@ -44,15 +51,19 @@ def measure(benchmark):
             if ON_GPU:
                 torch.cuda.synchronize()
 
-        first_call = _seconds(sample) if warm_up else None
+        first_call = _seconds(sample)
         for _ in range(warm_up - 1):
             sample()
+        if calls > 1 and _seconds(sample) > 0.1:  # a slow form needs no such care
+            calls = 2
+        if benchmark.disabled:  # a pass that only fills the compilers' caches
+            return
+        fcntl.flock(machine, fcntl.LOCK_EX)
         info = {"table": table, "row": row, "form": form, "calls": calls, "first_call": first_call}
-        if layer or ON_GPU:
-            start = time.perf_counter()
+        if layer:
             info["peak_bytes"] = _peak_bytes(lambda: function(inputs[0]))
-            rounds = min(max(3, int(_SECONDS_A_FORM / calls / (time.perf_counter() - start))), 50)
-        benchmark.pedantic(sample, rounds=rounds if layer else 10 if ON_GPU else 2)
+            rounds = min(max(3, int(_SECONDS_A_FORM / _seconds(sample))), 50)
+        benchmark.pedantic(sample, rounds=rounds)
         if ON_GPU and layer and form != "kornia":  # kornia draws on the host, which a graph cannot
             info["device_seconds"] = _device_seconds(lambda: function(next(rotation)), calls)
         benchmark.extra_info.update(info)
@@ -86,9 +97,11 @@ def _device_seconds(function, calls):
     with torch.cuda.stream(stream):
         function()
     torch.cuda.synchronize()
-    with torch.cuda.graph(graph, stream=stream):
+    with torch.cuda.stream(stream):  # `torch.cuda.graph` would also collect garbage, slowly
+        graph.capture_begin()
         for _ in range(calls):
             function()
+        graph.capture_end()
     times = []
     for _ in range(7):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))

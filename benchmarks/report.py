@@ -1,25 +1,25 @@
 """Turn pytest-benchmark's results into the tables and the plot of docs/performance.md.
 
-python -m benchmarks.report results.json
+python -m benchmarks.report RESULTS.json...
 """
 
 import json
-import re
 import sys
 from collections import defaultdict
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
-DOCS = Path(__file__).parents[1] / "docs"
+from benchmarks.pages import DOCS, table, write_section
+
 FLOORS = ("copy", "steps alone")
 GOAL = 2
 
 
-def read(results):
+def read(entries):
     """{table: {row: {form: measurement}}}, with each measurement's seconds a call and their spread."""
     tables = defaultdict(lambda: defaultdict(dict))
-    for entry in results["benchmarks"]:
+    for entry in entries:
         info, stats = entry["extra_info"], entry["stats"]
         timing = {"seconds": stats["median"] / info["calls"], "spread": stats["iqr"] / stats["median"]}
         tables[info["table"]][info["row"]][info["form"]] = info | timing
@@ -62,20 +62,19 @@ def cells(forms, columns):
 
 
 def markdown(tables):
-    for table, rows in tables.items():
+    for name, rows in tables.items():
         columns = list(dict.fromkeys(form for forms in rows.values() for form in forms))
         header = ["input", *columns, "speed-up", "spread", "peak MiB"]
         body = [[row, *cells(forms, columns)] for row, forms in rows.items()]
-        lines = [header, ["---", *["---:"] * (len(header) - 1)], *body]
-        yield f"### {table}\n\n" + "\n".join(f"| {' | '.join(line)} |" for line in lines)
+        yield f"### {name}\n\n{table(header, body)}"
 
 
 def plot(tables, title, path):
     figure = Figure(figsize=(8, 3.6), layout="constrained")
     axes = figure.subplots()
-    ratios = {table: list(filter(None, map(speedup, rows.values()))) for table, rows in tables.items()}
-    for table, values in ratios.items():
-        axes.plot(values, [table] * len(values), "o", color="tab:blue", alpha=0.6)
+    ratios = {name: list(filter(None, map(speedup, rows.values()))) for name, rows in tables.items()}
+    for name, values in ratios.items():
+        axes.plot(values, [name] * len(values), "o", color="tab:blue", alpha=0.6)
     axes.axvline(1, color="black", linewidth=1)
     axes.axvline(GOAL, color="grey", linestyle="--", linewidth=1)
     axes.set_xscale("log", base=2)
@@ -85,25 +84,15 @@ def plot(tables, title, path):
     figure.savefig(path, dpi=100)
 
 
-def main(path):
-    results = json.loads(Path(path).read_text(encoding="utf-8"))
-    machine, tables = results["machine_info"], read(results)
-    device, page = machine["device"], DOCS / "performance.md"
-    plot(tables, machine["hardware"], DOCS / f"speedups-{device}.png")
-    parts = [
-        f"{machine['hardware']}; {machine['libraries']}.",
-        f"![Speed-ups](speedups-{device}.png)",
-        *markdown(tables),
-    ]
-    section = f"<!-- {device} -->\n" + "\n\n".join(parts) + f"\n<!-- /{device} -->"
-    text = re.sub(
-        f"<!-- {device} -->.*<!-- /{device} -->",
-        lambda _: section,
-        page.read_text(encoding="utf-8"),
-        flags=re.S,
-    )
-    page.write_text(text, encoding="utf-8")
+def main(paths):
+    results = [json.loads(Path(path).read_text(encoding="utf-8")) for path in paths]
+    machine = results[0]["machine_info"]
+    tables = read([entry for result in results for entry in result["benchmarks"]])
+    device, description = machine["device"], machine["description"]
+    plot(tables, description.split(";")[0], DOCS / f"speedups-{device}.png")
+    parts = [f"{description}.", f"![Speed-ups](speedups-{device}.png)", *markdown(tables)]
+    write_section("performance.md", device, "\n\n".join(parts))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(sys.argv[1:])

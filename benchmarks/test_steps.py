@@ -10,7 +10,7 @@ from PIL import Image
 from benchmarks.baselines import AuthorsPMG, authors_step, jigsaw_by_einops
 from benchmarks.cases import DEVICE, ON_GPU
 from fgvc_layers import PredictStep, TrainStep, pmg, transifc
-from fgvc_layers.training import default_recipe
+from fgvc_layers.training import PAPER_RECIPES, default_recipe
 from fgvc_layers.training.replay import Replay
 from fgvc_layers.training.update import Update, autocast_to
 from fgvc_layers.workflow.batches import Normalise
@@ -42,7 +42,7 @@ def graphed(function):
 
 def our_step(model, method, form):
     schedule = next((name for name in ("rotate", "joint") if name in form), "paper")
-    optimizer = default_recipe(method).make_optimizer(tuned(model))
+    optimizer = PAPER_RECIPES[f"{method}_paper"].make_optimizer(tuned(model))
     return TrainStep(model, optimizer, compile="compile=True" in form, schedule=schedule, autocast_dtype=HALF)
 
 
@@ -147,7 +147,11 @@ def test_an_epoch_with_decoding(measure, form, tmp_path):
     images, labels = Normalise(model)(images), labels % 2
 
     def epoch(_):
-        return loop.train_epoch(1) if form == "ours" else [loop._train_step(images, labels) for _ in range(steps)]
+        return (
+            loop.train_epoch(1)
+            if form == "ours"
+            else [loop._train_step(images, labels) for _ in range(steps)]
+        )
 
     row = f"TransIFC {backbone}, {side} px, {steps} batches of 16 JPEGs of 500 x 375"
-    measure("Epoch", row, form, epoch, [None], layer=False)
+    measure("Epoch", row, form, epoch, [None], layer=False, rounds=3)

@@ -23,7 +23,9 @@ class BoxShare:
         self._photos, self._data, self._kept = photos, data, []
         self._grid = model.backbone.sizes[-1]
         if getattr(model, "ffa", None) is not None and (data / "bounding_boxes.txt").exists():
-            model.ffa.register_forward_pre_hook(lambda ffa, x: self._kept.append(ffa.select(*x).indices.cpu()))
+            model.ffa.register_forward_pre_hook(
+                lambda ffa, x: self._kept.append(ffa.select(*x).indices.cpu())
+            )
 
     def shares(self):
         if not self._kept:
@@ -33,7 +35,9 @@ class BoxShare:
             for file in ("images.txt", "bounding_boxes.txt")
         )
         box_of = {self._data / "images" / name: boxes[number] for number, name in names.items()}
-        inside = torch.stack([self._inside(path, *map(float, box_of[path].split())) for path in self._photos.paths])
+        inside = torch.stack(
+            [self._inside(path, *map(float, box_of[path].split())) for path in self._photos.paths]
+        )
         return {
             "in_box": 100 * inside.gather(1, torch.cat(self._kept)).float().mean().item(),
             "in_box_by_chance": 100 * inside.float().mean().item(),

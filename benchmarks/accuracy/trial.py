@@ -8,14 +8,13 @@ import torch
 from accelerate import Accelerator
 from filelock import FileLock
 
+from benchmarks.accuracy.authors import AuthorsLoop
 from benchmarks.accuracy.focus import BoxShare, RandomFFA
 from benchmarks.cases import DEVICE, ON_GPU
-
-from fgvc_layers.models import FACTORIES, PMG
+from fgvc_layers.models import PMG
 from fgvc_layers.training.update import autocast_to
-from fgvc_layers.workflow.batches import Normalise, Photos, derive_seed, make_loader
+from fgvc_layers.workflow.batches import Normalise, Photos, make_loader
 from fgvc_layers.workflow.loop import Loop
-from fgvc_layers.workflow.trainer import split_settings
 
 
 def hold_out(photos, seed):
@@ -27,16 +26,13 @@ def hold_out(photos, seed):
 
 def run_trial(row, seed, photos, data, turn_file, workers):
     """Returns {measure: value}. Trials that share a device take turns at it, an epoch at a time."""
-    settings = dict(row.settings)
-    at_random = settings.pop("at_random", False)
-    recipe, model_args = split_settings(row.method, settings)
-    torch.manual_seed(derive_seed(seed, "weights"))
-    model = FACTORIES[row.method](row.backbone, len(photos.classes), img_size=row.img_size, **model_args)
-    model.pretrained_cfg.update(crop_pct=recipe.crop_pct, crop_mode=recipe.crop_mode)
-    if at_random:
+    model, recipe = row.resolve().build(photos.classes, seed)
+    if row.variant == "random tokens":
         model.ffa = RandomFFA(model.ffa.k, reduce=model.ffa.reduce)
     accelerator = Accelerator(mixed_precision="bf16" if ON_GPU else "no", rng_types=[])
-    loop = Loop(accelerator, model, photos, recipe, seed, ON_GPU, grad_checkpointing=False, workers=workers)
+    loop = (AuthorsLoop if row.variant == "authors" else Loop)(
+        accelerator, model, photos, recipe, seed, ON_GPU, grad_checkpointing=False, workers=workers
+    )
 
     loss, seconds = loop.train_epoch(1), []  # compilation falls here, and needs no turn
     for epoch in range(2, recipe.epochs + 1):
@@ -44,7 +40,12 @@ def run_trial(row, seed, photos, data, turn_file, workers):
             start = time.perf_counter()
             loss = loop.train_epoch(epoch)
             seconds.append(time.perf_counter() - start)
-    return {"train_loss": loss, "epoch_seconds": min(seconds), **score(model, photos, data, workers)}
+    model = loop.trained_model() if row.variant == "authors" else model
+    return {
+        "train_loss": loss,
+        "seconds": recipe.epochs * min(seconds),
+        **score(model, photos, data, workers),
+    }
 
 
 @torch.no_grad()

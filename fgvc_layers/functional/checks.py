@@ -41,7 +41,9 @@ def check_pair(name: str, value: int | Sequence[int]) -> tuple[int, int]:
 def check_tensor(name: str, value: object, *layouts: str, floating: bool = True) -> None:
     """Require a tensor with the rank of one of `layouts`, each written like "(B, N, C)"."""
     if not isinstance(value, Tensor):
-        raise TypeError(f"{name} must be a tensor of shape {' or '.join(layouts)}, got {type(value).__name__}")
+        raise TypeError(
+            f"{name} must be a tensor of shape {' or '.join(layouts)}, got {type(value).__name__}"
+        )
     if value.ndim not in [layout.count(",") + 1 for layout in layouts]:
         raise ValueError(
             f"{name} must have shape {' or '.join(layouts)}, got {tuple(value.shape)}; "

@@ -39,7 +39,8 @@ def _halves(sample, n, c, mean, scale, count, channels, stride_n, stride_c):
 @triton.jit
 def _pair_kernel(
     tokens, moments, squares, sums, factors, floor_squared, norm_scale,
-    count, channels, stride_b, stride_n, stride_c, moments_stride, BLOCK_N: tl.constexpr, BLOCK_C: tl.constexpr,
+    count, channels, stride_b, stride_n, stride_c, moments_stride,
+    BLOCK_N: tl.constexpr, BLOCK_C: tl.constexpr,
 ):  # fmt: skip
     """A program takes one block of tokens past another. Distance is symmetric, so it serves both."""
     across = tl.cdiv(count, BLOCK_N)
@@ -66,7 +67,11 @@ def _pair_kernel(
         counted = (i[:, None] < j[None, :]) & (j < count)[None, :]
         inverse = tl.where(counted, tl.rsqrt(tl.maximum(pairs, 256 * floor_squared)), 0.0)
         sums += b * count
-        tl.atomic_add(sums + i, (tl.sum(inverse, 1) * (16 * _ONE)).to(tl.int64), mask=i < count, sem="relaxed")
-        tl.atomic_add(sums + j, (tl.sum(inverse, 0) * (16 * _ONE)).to(tl.int64), mask=j < count, sem="relaxed")
+        tl.atomic_add(
+            sums + i, (tl.sum(inverse, 1) * (16 * _ONE)).to(tl.int64), mask=i < count, sem="relaxed"
+        )
+        tl.atomic_add(
+            sums + j, (tl.sum(inverse, 0) * (16 * _ONE)).to(tl.int64), mask=j < count, sem="relaxed"
+        )
         # Any NaN or infinity in the sample reaches its spread, and 0 times that is NaN.
         tl.store(factors + b, 0 * spread - scale / (16 * _ONE) / count, mask=block == 0)

@@ -40,7 +40,9 @@ def score_against_mean(tokens: Tensor, score: str) -> tuple[Tensor, Tensor]:
 
 
 @lru_cache(maxsize=256)
-def _plan(batch: int, count: int, channels: int, channels_first: bool) -> tuple[int, int, int, dict[str, Any]]:
+def _plan(
+    batch: int, count: int, channels: int, channels_first: bool
+) -> tuple[int, int, int, dict[str, Any]]:
     """Programs a sample, tokens a program, floats in each one's partial sum, and the tile."""
     programs, elements, per_thread, stages, least = _CFG
     block_c = fit(channels)
@@ -51,7 +53,12 @@ def _plan(batch: int, count: int, channels: int, channels_first: bool) -> tuple[
     # Every program adds up all of its sample's parts, so there must not be too many.
     chunk = block_n * cdiv(count, block_n * min(cdiv(programs, batch), math.isqrt(count)))
     warps = min(max(block_n * block_c // (32 * per_thread), 2), 16)
-    tile = {"BLOCK_N": block_n, "BLOCK_C": block_c, "STAGES": stages if block_n * block_c <= 8192 else 1, "num_warps": warps}
+    tile = {
+        "BLOCK_N": block_n,
+        "BLOCK_C": block_c,
+        "STAGES": stages if block_n * block_c <= 8192 else 1,
+        "num_warps": warps,
+    }
     return cdiv(count, chunk), chunk, 16 * cdiv(channels + 1, 16), tile
 
 
@@ -80,7 +87,10 @@ def _sum_kernel(
     sample, c = tokens + b * stride_b, span(0, BLOCK_C)
     total = tl.zeros((BLOCK_N, BLOCK_C), tl.float32)
     if not UNIT:
-        origin, squares = _first_token(sample, c, channels, stride_c), tl.zeros((BLOCK_N, BLOCK_C), tl.float32)
+        origin, squares = (
+            _first_token(sample, c, channels, stride_c),
+            tl.zeros((BLOCK_N, BLOCK_C), tl.float32),
+        )
     for start in tl.range(0, chunk, BLOCK_N, num_stages=STAGES):
         n = span(part * chunk + start, BLOCK_N)
         tile, inside = load_tile(sample, n, c, count, channels, stride_n, stride_c)

@@ -12,7 +12,9 @@ from fgvc_layers.models.backbone import Backbone
 
 def compile_blocks(model: nn.Module) -> None:
     """Compile, in place, the model's stem and innermost repeated blocks. Its `state_dict` does not change."""
-    stems = [stem for part in list(model.modules()) if isinstance(part, Backbone) and (stem := _join_stem(part))]
+    stems = [
+        stem for part in list(model.modules()) if isinstance(part, Backbone) and (stem := _join_stem(part))
+    ]
     for block in [*stems, *repeated_blocks(model)]:
         if block._compiled_call_impl is not None:
             continue

@@ -1,7 +1,7 @@
 """How each method is trained, as data."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
 
@@ -13,6 +13,9 @@ from fgvc_layers.models import FACTORIES, Classifier
 from fgvc_layers.training.loss import MAPLoss
 from fgvc_layers.training.progressive import SCHEDULES, Criterion
 
+# Adam moves a weight by about the rate, whatever its size, and timm's weights differ tenfold in size.
+_RATE_PER_WEIGHT_SIZE = 3e-3
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -21,9 +24,10 @@ class Recipe:
     Attributes:
         batch_size: Photos a step, on each device.
         optimizer: "sgd" (with momentum 0.9) or "adamw".
-        backbone_lr, head_lr: The peak rates of the pretrained and the new layers.
+        backbone_lr, head_lr: The peak rates of the pretrained and the new layers. The first can be
+            "auto": for AdamW a fixed share of the size of the backbone's weights, for SGD PMG's rate.
         warmup: The share of all steps over which the rates rise; a cosine then takes them to zero.
-        loss: "cross_entropy", or "map" for `MAPLoss`.
+        loss: "cross_entropy", or "map" for `MAPLoss`, which takes no label smoothing.
         schedule, jigsaw: PMG only; see `progressive_step`.
         max_grad_norm: Clip the gradients to this norm; 0 does not clip.
         crop_pct: The image's side as a share of the resized photo that it is cropped from.
@@ -33,7 +37,7 @@ class Recipe:
     epochs: int
     batch_size: int
     optimizer: str
-    backbone_lr: float
+    backbone_lr: float | str
     head_lr: float
     weight_decay: float
     warmup: float = 0.0
@@ -59,13 +63,23 @@ class Recipe:
             raise ValueError("crop_pct must be above 0, got 0")
         for name in ("backbone_lr", "head_lr", "weight_decay", "max_grad_norm"):
             value = getattr(self, name)
+            if (name, value) == ("backbone_lr", "auto"):
+                continue
             if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
                 raise ValueError(f"{name} must be a finite number of at least 0, got {value!r}")
-        if self.loss == "map" and self.label_smoothing:
-            raise ValueError(f"loss='map' takes no label_smoothing, got {self.label_smoothing}; use 0")
+
+    def resolved_for(self, model: Classifier) -> "Recipe":
+        """This recipe with a number for `backbone_lr`."""
+        if self.backbone_lr != "auto":
+            return self
+        if self.optimizer == "sgd":
+            return replace(self, backbone_lr=PAPER_RECIPES["pmg_paper"].backbone_lr)
+        weights = (p.detach().float() for p in model.parameter_groups(0, 0)[0]["params"] if p.ndim > 1)
+        size = torch.stack([weight.square().mean() for weight in weights]).median().sqrt().item()
+        return replace(self, backbone_lr=float(f"{_RATE_PER_WEIGHT_SIZE * size:.2g}"))
 
     def make_optimizer(self, model: Classifier) -> torch.optim.Optimizer:
-        groups = model.parameter_groups(self.backbone_lr, self.head_lr)
+        groups = model.parameter_groups(float(self.resolved_for(model).backbone_lr), self.head_lr)
         if self.optimizer == "sgd":
             return torch.optim.SGD(groups, momentum=0.9, weight_decay=self.weight_decay, fused=True)
         # Transformers are fine-tuned without decay on their norms, biases and position tables.
@@ -89,32 +103,47 @@ class Recipe:
         return (1 + math.cos(math.pi * (step - warmup_steps) / (total_steps - warmup_steps))) / 2
 
 
-_PMG = Recipe(
-    epochs=200,
-    batch_size=16,
-    optimizer="sgd",
-    backbone_lr=2e-4,
-    head_lr=2e-3,
-    weight_decay=5e-4,
-    crop_pct=448 / 550,
-    crop_mode="squash",
-)
-_FINE_TUNING = Recipe(
+_DEFAULT = Recipe(
     epochs=30,
     batch_size=16,
     optimizer="adamw",
-    backbone_lr=1e-4,
+    backbone_lr="auto",
     head_lr=1e-3,
     weight_decay=0.05,
     warmup=0.08,
+    label_smoothing=0.1,
+    schedule="rotate",
 )
+
+PAPER_RECIPES = {
+    "pmg_paper": Recipe(
+        epochs=200,
+        batch_size=16,
+        optimizer="sgd",
+        backbone_lr=2e-4,
+        head_lr=2e-3,
+        weight_decay=5e-4,
+        crop_pct=448 / 550,
+        crop_mode="squash",
+    ),
+    # The paper gives no number of epochs.
+    "transifc_paper": Recipe(
+        epochs=30,
+        batch_size=8,
+        optimizer="adamw",
+        backbone_lr=1e-4,
+        head_lr=1e-4,
+        weight_decay=0.05,
+        loss="map",
+    ),
+}
 
 
 def default_recipe(method: str) -> Recipe:
     """The recipe that `fgvc-layers train` uses for a method.
 
     >>> default_recipe("pmg").optimizer
-    'sgd'
+    'adamw'
     """
     check_choice("method", method, tuple(FACTORIES))
-    return _PMG if method == "pmg" else _FINE_TUNING
+    return _DEFAULT

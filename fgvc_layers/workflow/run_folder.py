@@ -42,6 +42,11 @@ class RunFolder:
         elif self.path.exists() and any(entry.name[0] != "." for entry in self.path.iterdir()):
             raise FileExistsError(f"{self.path} is not empty and holds no run to resume; pass another --out")
 
+    def settings(self) -> dict[str, Any]:
+        """What the run began with; nothing if it has not begun."""
+        record = _read_record(self.path)
+        return record["settings"] if record else {}
+
     def claim(self, resume: bool, settings: dict[str, Any], trained_on: list[str]) -> Checkpoint | None:
         """Lock the folder and record the settings, or check them and return the last checkpoint."""
         self.path.mkdir(parents=True, exist_ok=True)

@@ -4,8 +4,7 @@ import atexit
 import logging
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import asdict, fields, replace
-from inspect import signature
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +13,13 @@ from accelerate import Accelerator, DataLoaderConfiguration, DistributedDataPara
 from accelerate.utils import broadcast_object_list
 
 from fgvc_layers.functional.checks import check_choice, check_count
-from fgvc_layers.models import FACTORIES, Classifier, transifc
+from fgvc_layers.models import Classifier
 from fgvc_layers.models.backbone import look_up_backbone
-from fgvc_layers.training import Recipe, default_recipe
-from fgvc_layers.workflow.batches import derive_seed
+from fgvc_layers.workflow.batches import has_fast_bf16
 from fgvc_layers.workflow.loop import Loop
 from fgvc_layers.workflow.photos import StrPath
 from fgvc_layers.workflow.run_folder import Metrics, RunFolder
+from fgvc_layers.workflow.settings import Settings
 from fgvc_layers.workflow.splitting import read_training_data
 
 _log = logging.getLogger(__name__)
@@ -37,6 +36,7 @@ def train(
     method: str = "transifc",
     backbone: str | None = None,
     img_size: int | Sequence[int] = 448,
+    recipe: str = "default",
     seed: int = 0,
     resume: bool = False,
     compile: bool = False,
@@ -53,7 +53,8 @@ def train(
     Args:
         method: "transifc", "transifc_plus", "pmg" or "plain".
         backbone: A timm name; by default the method's own.
-        resume: Go on with the run in `out`, or start it if there is none yet.
+        recipe: "default", "pmg_paper" or "transifc_paper". The last also builds that paper's literal model.
+        resume: Go on with the run in `out`, under the recipe that it began with; or start it.
         compile: Compile and graph the steps; see `TrainStep`.
         precision: "bf16", "fp16" or "no"; "auto" is mixed precision on a GPU.
         grad_checkpointing: Recompute the backbone's activations, to save memory.
@@ -61,8 +62,9 @@ def train(
         settings: Fields of `Recipe`, such as `epochs` and `batch_size`, and arguments of the
             method's factory, such as `k`.
     """
-    recipe, model_args = split_settings(method, settings)
-    model_args |= {"img_size": img_size} | ({"backbone": backbone} if backbone else {})
+    chosen = Settings(
+        method, recipe, settings | {"img_size": img_size} | ({"backbone": backbone} if backbone else {})
+    )
     if backbone:
         look_up_backbone(backbone)  # a mistyped name fails now, not after every photo has been read
     check_count("seed", seed, minimum=0)
@@ -73,19 +75,16 @@ def train(
     folder = RunFolder(Path(out))
     if is_main:
         folder.check_usable(resume)
+    (recorded,) = broadcast_object_list([folder.settings() if is_main else None])
 
     photos = read_training_data(data, seed, progress=is_main)
-    torch.manual_seed(derive_seed(seed, "weights"))
-    model = FACTORIES[method](num_classes=len(photos.classes), **model_args)
-    model.pretrained_cfg.update(
-        label_names=photos.classes, crop_pct=recipe.crop_pct, crop_mode=recipe.crop_mode
-    )
-    loop = Loop(accelerator, model, photos, recipe, seed, compile, grad_checkpointing, workers)
+    model, plan = chosen.build(photos.classes, seed, recorded)
+    loop = Loop(accelerator, model, photos, plan, seed, compile, grad_checkpointing, workers)
     record = {
         "method": method,
         **model.factory_args,
-        "pretrained_backbone": model_args.get("pretrained_backbone", True),
-        **asdict(recipe),
+        "pretrained_backbone": settings.get("pretrained_backbone", True),
+        **asdict(plan),
         "seed": seed,
         "processes": accelerator.num_processes,
         "classes": photos.classes,
@@ -104,34 +103,20 @@ def train(
             _log.info(_describe(model, loop))
             if loop.metrics:
                 folder.publish(model, loop.metrics)  # the run may have died between the two writes
-        while len(loop.metrics) < recipe.epochs:
+        while len(loop.metrics) < plan.epochs:
             metrics = loop.run_epoch()
             if is_main:
                 folder.write_checkpoint(loop.checkpoint())
                 folder.publish(model, loop.metrics)
-                _log.info(_EPOCH_LINE.format(**metrics, epochs=recipe.epochs))
+                _log.info(_EPOCH_LINE.format(**metrics, epochs=plan.epochs))
         accelerator.wait_for_everyone()
     return loop.metrics
-
-
-def split_settings(method: str, settings: dict[str, Any]) -> tuple[Recipe, dict[str, Any]]:
-    recipe = default_recipe(method)
-    of_recipe = {field.name for field in fields(Recipe)}
-    factory = transifc if method == "transifc_plus" else FACTORIES[method]
-    of_model = signature(factory).parameters.keys() - {"num_classes"}
-    if unknown := sorted(settings.keys() - of_recipe - of_model):
-        raise ValueError(
-            f"{method} has no setting {unknown[0]!r}; it has {', '.join(sorted(of_recipe | of_model))}"
-        )
-    recipe = replace(recipe, **{key: value for key, value in settings.items() if key in of_recipe})
-    return recipe, {key: value for key, value in settings.items() if key in of_model}
 
 
 def _make_accelerator(method: str, precision: str) -> Accelerator:
     check_choice("precision", precision, ("auto", "no", "bf16", "fp16"))
     if precision == "auto":
-        on_gpu = torch.cuda.is_available()
-        precision = "no" if not on_gpu else "bf16" if torch.cuda.is_bf16_supported(False) else "fp16"
+        precision = "no" if not torch.cuda.is_available() else "bf16" if has_fast_bf16() else "fp16"
     return Accelerator(
         cpu=not torch.accelerator.is_available(),  # or CPU processes would each train alone
         mixed_precision=precision,

@@ -15,7 +15,9 @@ def test_the_rate_warms_up_then_follows_a_cosine():
 
 def test_adamw_decays_neither_norms_nor_positions():
     model = build("transifc", "swin")
-    groups = default_recipe("transifc").make_optimizer(model).param_groups
+    groups = (
+        replace(default_recipe("transifc"), backbone_lr=1e-4, head_lr=1e-3).make_optimizer(model).param_groups
+    )
     of = {id(p): (group["lr"], group["weight_decay"]) for group in groups for p in group["params"]}
     net = model.backbone.net
     assert of[id(net.patch_embed.proj.weight)] == (1e-4, 0.05)
