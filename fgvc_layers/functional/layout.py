@@ -12,9 +12,13 @@ INPUT_FORMATS = ("NCHW", "NHWC")
 _GROUP_ELEMENTS = 2**19
 
 
-def as_tokens(x: Tensor, input_fmt: str, name: str = "input") -> Tensor:
-    """View a map as tokens (B, N, C), row by row. Tokens pass through."""
+def check_tokens_or_map(name: str, x: Tensor, input_fmt: str) -> None:
     check_tensor(name, x, "(B, N, C)", "(B, C, H, W)" if input_fmt == "NCHW" else "(B, H, W, C)")
+
+
+def as_tokens(x: Tensor, input_fmt: str) -> Tensor:
+    """View a map as tokens (B, N, C), row by row. Tokens pass through."""
+    check_tokens_or_map("input", x, input_fmt)
     if x.ndim == 3:
         return x
     return (x.permute(0, 2, 3, 1) if input_fmt == "NCHW" else x).flatten(1, 2)

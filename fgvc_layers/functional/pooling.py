@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fgvc_layers.functional.dispatch import is_exporting
+from fgvc_layers.functional.layout import as_tokens
 
 
 def max_and_place(tokens: Tensor) -> tuple[Tensor, Tensor]:
@@ -18,14 +19,17 @@ def max_and_place(tokens: Tensor) -> tuple[Tensor, Tensor]:
     return tokens.mT.max(2) if tokens.stride(1) == 1 else tokens.max(1)
 
 
-def global_max(tokens: Tensor) -> Tensor:
-    """Each channel's largest value in tokens (B, N, C)."""
+def global_pool(x: Tensor, pool: str, input_fmt: str) -> Tensor:
+    """Each channel's "max" or "avg" over tokens (B, N, C) or a map: (B, C)."""
+    positions = (1,) if x.ndim == 3 else (2, 3) if input_fmt == "NCHW" else (1, 2)
+    if pool == "avg":
+        return x.mean(positions)
     # The gradient of `amax` takes three passes over the input to find the winners again.
-    needs_gradient = tokens.requires_grad and torch.is_grad_enabled()
-    amax_is_slow = tokens.is_cpu and tokens.stride(2) == 1 and tokens.element_size() == 2
+    needs_gradient = x.requires_grad and torch.is_grad_enabled()
+    amax_is_slow = x.is_cpu and x.element_size() == 2 and x.stride(positions[-1]) != 1
     if (needs_gradient or amax_is_slow) and not is_exporting():
-        return max_and_place(tokens)[0]
-    return tokens.amax(1)
+        return max_and_place(as_tokens(x, input_fmt))[0]
+    return x.amax(positions)
 
 
 def adaptive_pool(x: Tensor, pool: str, size: tuple[int, int]) -> Tensor:

@@ -51,7 +51,11 @@ def _select(tokens: Tensor, k: int, similarity: str) -> tuple[Tensor, Tensor, Te
 @twin_of("selection")
 def top_tokens(tokens: Tensor, scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     indices = scores.topk(k).indices
-    return tokens.gather(1, indices[:, :, None].expand(-1, -1, tokens.shape[2])), indices
+    return tokens[_sample_numbers(tokens), indices].contiguous(), indices
+
+
+def _sample_numbers(x: Tensor) -> Tensor:
+    return torch.arange(x.shape[0], device=x.device)[:, None]
 
 
 def _fake_select(tokens: Tensor, k: int, similarity: str) -> tuple[Tensor, Tensor, Tensor]:
@@ -90,4 +94,6 @@ class _Select(torch.autograd.Function):
             spread = grad.new_zeros(batch, channels, ctx.count).mT
         else:
             spread = grad.new_zeros(batch, ctx.count, channels)
+        if grad.is_cpu:  # there this copies whole rows; on a GPU it is one more launch
+            return spread.index_put_((_sample_numbers(grad), indices), grad), None, None
         return spread.scatter_(1, indices[:, :, None].expand_as(grad), grad), None, None

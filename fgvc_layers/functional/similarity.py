@@ -15,7 +15,7 @@ SIMILARITIES = ("cosine", "l2", "distance")
 
 # No two tokens count as closer than this share of their root-mean-square distance from the mean.
 L2_FLOOR = 1e-4
-_L2_TILE = 512
+_L2_TILE = 384
 _MOST_CHANNELS = 8192  # the kernels hold whole tokens in registers
 
 

@@ -135,8 +135,16 @@ def move_tiles(
 
     if not has_rim:
         return shuffled
-    with_rim = planes.clone(memory_format=torch.contiguous_format)
+    with_rim = planes.new_empty(planes.shape)
     with_rim[inside] = shuffled
+    bottom, right = inside[1].stop, inside[2].stop
+    for edge in (
+        (slice(top), slice(None)),
+        (slice(bottom, None), slice(None)),
+        (slice(left),),
+        (slice(right, None),),
+    ):
+        with_rim[(..., *edge)] = planes[(..., *edge)]
     return with_rim
 
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from fgvc_layers.functional.checks import check_choice, check_pair
-from fgvc_layers.functional.layout import INPUT_FORMATS, as_tokens
-from fgvc_layers.functional.pooling import adaptive_pool, global_max
+from fgvc_layers.functional.layout import INPUT_FORMATS, as_tokens, check_tokens_or_map
+from fgvc_layers.functional.pooling import adaptive_pool, global_pool
 
 Pool = str | nn.Module
 
@@ -43,53 +43,49 @@ class HierarchicalStageAggregation(nn.Module):
         pools: list[Any] = list(pool) if isinstance(pool, (list, tuple, nn.ModuleList)) else [pool]
         if not pools:
             raise ValueError(f"pool must hold one entry for each stage, got {pool!r}")
-        self.pools = nn.ModuleList(
-            entry if isinstance(entry, nn.Module) else _Pool(entry, self.output_size) for entry in pools
-        )
+        self.pools = nn.ModuleList(entry if isinstance(entry, nn.Module) else _Pool(entry) for entry in pools)
 
     def forward(self, stages: Sequence[Tensor]) -> Tensor:
         if not isinstance(stages, (list, tuple)):
             raise TypeError(f"stages must be a list or tuple, got {type(stages).__name__}; for one, pass [x]")
         if not stages:
             raise ValueError("stages must hold at least one tensor, got none")
-        pools = list(self.pools) if self.one_pool_per_stage else [self.pools[0]] * len(stages)
+        pools = [*self.pools] * (1 if self.one_pool_per_stage else len(stages))
         if len(pools) != len(stages):
             raise ValueError(f"pool has {len(pools)} entries, one for each stage, got {len(stages)} stages")
         pooled = [self._pool(pool, stage) for pool, stage in zip(pools, stages, strict=True)]
-        if any(part.shape[0] != pooled[0].shape[0] for part in pooled):
+        if any(part.shape[0] != pooled[0].shape[0] for part in pooled[1:]):
             raise ValueError(f"stages must share a batch size, got {[tuple(s.shape) for s in stages]}")
         return torch.cat(pooled, dim=1)
 
     def _pool(self, pool: nn.Module, stage: Tensor) -> Tensor:
-        tokens = as_tokens(stage, self.input_fmt, name="each stage")
-        if not isinstance(pool, _Pool) or self.output_size == (1, 1):
-            return pool(tokens).flatten(1)
+        check_tokens_or_map("each stage", stage, self.input_fmt)
+        if not isinstance(pool, _Pool):
+            return pool(as_tokens(stage, self.input_fmt)).flatten(1)
+        if self.output_size == (1, 1):
+            return global_pool(stage, pool.kind, self.input_fmt)
         if stage.ndim == 3:
             raise ValueError(
                 f"output_size={self.output_size} needs 4-D maps, got tokens {tuple(stage.shape)}; "
                 "reshape them to a map, or use output_size=1"
             )
-        return pool(stage if self.input_fmt == "NCHW" else stage.permute(0, 3, 1, 2)).flatten(1)
+        channels_first = stage if self.input_fmt == "NCHW" else stage.permute(0, 3, 1, 2)
+        return adaptive_pool(channels_first, pool.kind, self.output_size).flatten(1)
 
     def extra_repr(self) -> str:
-        return f"input_fmt={self.input_fmt!r}"
+        return f"output_size={self.output_size}, input_fmt={self.input_fmt!r}"
 
 
 class _Pool(nn.Module):
-    """Pools tokens (B, N, C) to (B, C), or a map (B, C, H, W) to `size`."""
+    """Holds the place of a "max" or "avg" among the pools."""
 
-    def __init__(self, kind: str, size: tuple[int, int]) -> None:
+    def __init__(self, kind: str) -> None:
         super().__init__()
         check_choice("pool, unless a module,", kind, ("max", "avg"))
-        self.kind, self.size = kind, size
-
-    def forward(self, x: Tensor) -> Tensor:
-        if x.ndim == 4:
-            return adaptive_pool(x, self.kind, self.size)
-        return global_max(x) if self.kind == "max" else x.mean(1)
+        self.kind = kind
 
     def extra_repr(self) -> str:
-        return f"{self.kind!r}, size={self.size}"
+        return repr(self.kind)
 
 
 HSFA = HierarchicalStageAggregation

@@ -70,3 +70,12 @@ def test_works_under_function_transforms():
 def test_bad_input(tokens, k, error, message):
     with pytest.raises(error, match=message):
         select_tokens(tokens, k)
+
+
+@pytest.mark.parametrize("k", [30, 300])
+def test_the_best_tokens_may_recur_at_a_fixed_step(device, k):
+    # The kernel deals tokens into lanes, and these crowd a few of them.
+    tokens = torch.randn(1, 2048, 2, device=device)
+    tokens.view(8, 256, 2)[:, :20] *= 100
+    _, indices, scores = select_tokens(tokens, k, "distance")
+    assert torch.equal(scores.gather(1, indices), scores.topk(k).values)

@@ -114,4 +114,21 @@ def test_no_matrix_of_all_pairs_is_built(similarity):
     tokens = torch.randn(1, 4096, 8)
     with Sizes():
         implementation.score_by(tokens, similarity)
-    assert tokens.numel() <= max(sizes) <= (512**2 if similarity == "l2" else tokens.numel())
+    assert tokens.numel() <= max(sizes) <= (384**2 if similarity == "l2" else tokens.numel())
+
+
+def test_l2_duplicates_reach_the_floor_however_many_the_channels(device):
+    tokens = torch.randn(1, 20, 1024, device=device)
+    tokens[:, 15] = tokens[:, 7]
+    floor = 1e-4 * tokens.var(1, correction=0).sum().sqrt()
+    assert_near(discrimination_scores(tokens, "l2")[0, [7, 15]] * floor, torch.full((2,), -1 / 20), 1e-2)
+
+
+@every_scorer
+def test_a_first_token_far_from_the_rest(device, similarity):
+    tokens = torch.randn(1, 300, 16, device=device)
+    tokens[:, 0] *= 300
+    expected = references.scores(tokens, similarity)
+    torch.testing.assert_close(
+        discrimination_scores(tokens, similarity).cpu().double(), expected, rtol=1e-3, atol=1e-6
+    )

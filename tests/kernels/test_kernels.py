@@ -12,6 +12,7 @@ import torch
 import fgvc_layers.kernels
 from fgvc_layers.functional import jigsaw, norm_pool, select_tokens, selection, similarity, tiles
 from fgvc_layers.layers.stage_head import norm_and_pool
+from tests import references
 from tests.conftest import HAS_CUDA
 from tests.references import SIMILARITIES, assert_near, laid_out
 
@@ -89,3 +90,33 @@ def test_large_inputs_are_right_at_their_far_end(launches, shape):
     assert torch.equal(pooled[0][-1:], pooled[1])
     assert torch.equal(whole[-1:], alone)
     assert "spread_gradient" in launches
+
+
+def test_tokens_too_wide_for_the_kernels_are_scored_by_the_twin(launches):
+    tokens = torch.randn(1, 3, 8193, device=DEVICE)
+    assert_near(select_tokens(tokens, 2).scores, references.scores(tokens, "cosine"), 1e-4)
+    assert launches == ["top_tokens"]
+
+
+@pytest.mark.parametrize("scorer", SIMILARITIES)
+def test_a_remembered_launch_serves_no_other_alignment_or_dtype(launches, scorer):
+    values = torch.randn(2 * 32 * 64 + 1, device=DEVICE)
+    for flat in (values[:-1], values[1:], values[:-1].half(), values[:-1] * 2):
+        tokens = flat.view(2, 32, 64)
+        kept, indices, scores = select_tokens(tokens, 4, scorer)
+        assert_near(scores, references.scores(tokens, scorer), 1e-4)
+        assert torch.equal(kept, tokens.take_along_dim(indices[:, :, None], 1))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("scorer", SIMILARITIES)
+@pytest.mark.parametrize("layout", ["dense", "permuted"])
+def test_a_full_card_repeats_exactly_in_little_memory(scorer, layout):
+    tokens = laid_out(torch.randn(16, 12544, 128, device="cuda", dtype=torch.bfloat16), layout)
+    torch.cuda.reset_peak_memory_stats()
+    before, first = torch.cuda.memory_allocated(), select_tokens(tokens, 30, scorer)
+    assert torch.cuda.max_memory_allocated() - before < 0.1 * tokens.nbytes
+    assert torch.equal(first.scores.gather(1, first.indices), first.scores.topk(30).values)
+    assert_near(first.scores[-1:], select_tokens(tokens[-1:].double(), 30, scorer).scores, 1e-5)
+    for _ in range(10):
+        torch.testing.assert_close(select_tokens(tokens, 30, scorer), first, rtol=0, atol=0)

@@ -65,6 +65,19 @@ def test_swin_takes_other_sizes_on_request():
     assert build("pmg", "swin", backbone_args=args)(torch.randn(2, 3, 96, 128)).shape == (2, 5)
 
 
+def test_swin_keeps_its_pretrained_window_at_another_size():
+    narrow = {"embed_dim": 8, "depths": [2, 1, 1, 1], "num_heads": [1, 1, 1, 1]}
+    model = plain("swin_base_patch4_window12_384", 2, pretrained_backbone=False, backbone_args=narrow)
+    assert {block.window_size for stage in model.backbone.net.layers for block in stage.blocks} == {(12, 12)}
+    assert model.backbone.sizes == [(112, 112), (56, 56), (28, 28), (14, 14)]
+
+
+def test_a_size_that_the_patches_do_not_divide_gives_the_maps_that_it_says():
+    model = build("transifc", "vit", img_size=64)  # DINOv2's patches are 14 px
+    assert [tuple(x.shape[2:]) for x in model.backbone(torch.randn(1, 3, 64, 64))] == [(4, 4)] * 4
+    assert model.backbone.sizes == [(4, 4)] * 4
+
+
 def test_checkpointing_saves_memory_or_says_why_not():
     def saved_elements(model):
         sizes = []

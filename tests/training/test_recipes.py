@@ -30,6 +30,18 @@ def test_adamw_decays_neither_norms_nor_positions():
     assert of[id(model.head.fc.weight)] == (1e-3, 0.05)
 
 
+def test_the_backbones_rate_follows_the_size_of_its_weights():
+    model, recipe = build("plain"), default_recipe("plain")
+    rates = []
+    for size in (0.02, 0.2):
+        for parameter in model.backbone.parameters():
+            parameter.data.fill_(-size if parameter.ndim > 1 else 100)
+        rates.append(recipe.make_optimizer(model).param_groups[0]["lr"])
+    assert rates == pytest.approx([6e-5, 6e-4])
+    assert replace(recipe, optimizer="sgd").resolved_for(model).backbone_lr == 2e-4
+    assert replace(recipe, backbone_lr=0.5).resolved_for(model).backbone_lr == 0.5
+
+
 @pytest.mark.parametrize("change", [{"epochs": 0}, {"head_lr": -1}, {"optimizer": "lion"}, {"crop_pct": 0}])
 def test_bad_fields(change):
     with pytest.raises(ValueError, match=f"{next(iter(change))} must"):

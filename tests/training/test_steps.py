@@ -65,6 +65,17 @@ def test_blocks_that_differ_in_drop_path_alone_share_a_compilation(graphs):
     assert values.mean().item() == pytest.approx(1, abs=0.05)
 
 
+@pytest.mark.parametrize("stages", [[2, 3, 4], [0, 4]], ids=["stem joined", "stem read"])
+def test_compiling_twice_changes_no_name_and_no_output(graphs, stages):
+    model, images = build("transifc", stages=stages).eval(), torch.randn(2, 3, 64, 64)
+    names, expected = list(model.state_dict()), model(images)
+    compile_blocks(model)
+    compile_blocks(model)
+    torch.testing.assert_close([model(images), copy.deepcopy(model)(images)], [expected] * 2)
+    assert list(model.state_dict()) == names
+    assert any("max_pool2d" in graph.code for graph in graphs) == (0 not in stages)
+
+
 def test_prediction_needs_eval_mode_and_keeps_no_graph():
     model, images = build("pmg"), torch.randn(2, 3, 64, 64)
     with pytest.raises(ValueError, match=r"model.eval\(\)"):
