@@ -150,7 +150,7 @@ def transifc(
 ) -> TransIFC:
     """Build TransIFC on any timm backbone.
 
-    The defaults depart from the paper, whose literal form is `similarity="cosine",
+    The defaults depart from the paper, whose literal form is `similarity="l2",
     reduce="flatten", last_average=False, branch_norm=False`; docs/papers.md says why.
 
     Args:
