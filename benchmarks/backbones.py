@@ -6,15 +6,14 @@ It runs on the meta device, so it checks shapes and gradients' reach, and downlo
 """
 
 import re
-from pathlib import Path
 
 import timm
 import torch
 
+from benchmarks.pages import write_section
 from fgvc_layers import plain, pmg, transifc
 from fgvc_layers.models.probe import parameters_behind
 
-PAGE = Path(__file__).parents[1] / "docs" / "backbones.md"
 _SMALL_FIRST = ("atto", "femto", "pico", "nano", "xxs", "tiny", "xs", "small", "b0", "18", "base")
 
 
@@ -60,8 +59,7 @@ def main():
     working = sum("refused" not in row for row in rows)
     table = [f"With timm {timm.__version__}, {working} of {len(rows)} families work.", ""]
     table += ["| family | tried with | TransIFC's stages (channels x side²) |", "| --- | --- | --- |", *rows]
-    introduction = PAGE.read_text(encoding="utf-8").split("<!-- table -->")[0]
-    PAGE.write_text(introduction + "<!-- table -->\n" + "\n".join(table) + "\n", encoding="utf-8")
+    write_section("backbones.md", "table", "\n".join(table))
 
 
 if __name__ == "__main__":

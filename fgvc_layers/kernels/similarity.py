@@ -30,7 +30,7 @@ def score_against_mean(tokens: Tensor, score: str) -> tuple[Tensor, Tensor]:
     those distances.
     """
     batch, count, channels = tokens.shape
-    parts, chunk, width, tile = _plan(batch, count, channels, tokens.stride(1) == 1)
+    parts, chunk, width, tile = _plan(tokens.shape, tokens.stride())
     sums = tokens.new_empty((batch, parts + 1, width), dtype=torch.float32)
     scores = tokens.new_empty((batch, count), dtype=torch.float32)
     sizes = (parts, chunk, width, count, channels, *tokens.stride())
@@ -40,26 +40,27 @@ def score_against_mean(tokens: Tensor, score: str) -> tuple[Tensor, Tensor]:
 
 
 @lru_cache(maxsize=256)
-def _plan(
-    batch: int, count: int, channels: int, channels_first: bool
-) -> tuple[int, int, int, dict[str, Any]]:
-    """Programs a sample, tokens a program, floats in each one's partial sum, and the tile."""
+def _plan(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, int, int, dict[str, Any]]:
+    """Programs a sample, tiles a program, floats in each one's partial sum, and the tile."""
+    (batch, count, channels), channels_first = shape, strides[1] == 1
+    multiple = math.gcd(16, count, strides[0], strides[2]) if channels_first else 1
     programs, elements, per_thread, stages, least = _CFG
     block_c = fit(channels)
     block_n = max(elements // block_c, 1)
     if channels_first:  # adjacent tokens must fill a sector of memory
-        block_n = max(block_n, min(least, 16384 // block_c))
+        block_n = max(block_n, min(least, (16384 if multiple > 1 else 8192) // block_c))
     block_n = fit(count, block_n)
     # Every program adds up all of its sample's parts, so there must not be too many.
-    chunk = block_n * cdiv(count, block_n * min(cdiv(programs, batch), math.isqrt(count)))
+    chunk = cdiv(count, block_n * min(cdiv(programs, batch), math.isqrt(count)))
     warps = min(max(block_n * block_c // (32 * per_thread), 2), 16)
     tile = {
         "BLOCK_N": block_n,
         "BLOCK_C": block_c,
+        "MULTIPLE": multiple,
         "STAGES": stages if block_n * block_c <= 8192 else 1,
         "num_warps": warps,
     }
-    return cdiv(count, chunk), chunk, 16 * cdiv(channels + 1, 16), tile
+    return cdiv(count, chunk * block_n), chunk, 16 * cdiv(channels + 1, 16), tile
 
 
 @triton.jit
@@ -70,6 +71,12 @@ def _inverse_norm(tile):
 
 
 @triton.jit
+def _multiples(count, stride_b, stride_c, OF: tl.constexpr):
+    """The same numbers, in a form that shows their divisor. Triton itself notes only 16, and 196 is common."""
+    return count // OF * OF, stride_b // OF * OF, stride_c // OF * OF
+
+
+@triton.jit
 def _first_token(sample, c, channels, stride_c):
     return tl.load(sample + c * stride_c, mask=c < channels, other=0.0).to(tl.float32)
 
@@ -77,12 +84,14 @@ def _first_token(sample, c, channels, stride_c):
 @triton.jit
 def _sum_kernel(
     tokens, sums, parts, chunk, width, count, channels, stride_b, stride_n, stride_c,
-    UNIT: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_C: tl.constexpr, STAGES: tl.constexpr,
+    UNIT: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_C: tl.constexpr, MULTIPLE: tl.constexpr,
+    STAGES: tl.constexpr,
 ):  # fmt: skip
     """Sums a chunk's unit tokens; or their offsets from the first token, and the squares of those.
 
     Offsets keep the digits that a large mean would take. Atomics in place of parts would jitter.
     """
+    count, stride_b, stride_c = _multiples(count, stride_b, stride_c, MULTIPLE)
     b, part = split_program(parts)
     sample, c = tokens + b * stride_b, span(0, BLOCK_C)
     total = tl.zeros((BLOCK_N, BLOCK_C), tl.float32)
@@ -91,8 +100,8 @@ def _sum_kernel(
             _first_token(sample, c, channels, stride_c),
             tl.zeros((BLOCK_N, BLOCK_C), tl.float32),
         )
-    for start in tl.range(0, chunk, BLOCK_N, num_stages=STAGES):
-        n = span(part * chunk + start, BLOCK_N)
+    for step in tl.range(0, chunk, num_stages=STAGES):
+        n = span((part * chunk + step) * BLOCK_N, BLOCK_N)
         tile, inside = load_tile(sample, n, c, count, channels, stride_n, stride_c)
         if UNIT:
             total += tile * _inverse_norm(tile)[:, None]
@@ -109,8 +118,10 @@ def _sum_kernel(
 @triton.jit
 def _score_kernel(
     tokens, sums, scores, parts, chunk, width, count, channels, stride_b, stride_n, stride_c,
-    SCORE: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_C: tl.constexpr, STAGES: tl.constexpr,
+    SCORE: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_C: tl.constexpr, MULTIPLE: tl.constexpr,
+    STAGES: tl.constexpr,
 ):  # fmt: skip
+    count, stride_b, stride_c = _multiples(count, stride_b, stride_c, MULTIPLE)
     b, part = split_program(parts)
     sample, c = tokens + b * stride_b, span(0, BLOCK_C)
     sums += b * (parts + 1) * width
@@ -129,8 +140,8 @@ def _score_kernel(
         tl.store(sums + parts * width + channels, spread, mask=part == 0)
 
     # Backwards, since what was summed last is still in the cache.
-    for done in tl.range(0, chunk, BLOCK_N, num_stages=STAGES):
-        n = span((part + 1) * chunk - done - BLOCK_N, BLOCK_N)
+    for step in tl.range(0, chunk, num_stages=STAGES):
+        n = span(((part + 1) * chunk - 1 - step) * BLOCK_N, BLOCK_N)
         tile, _ = load_tile(sample, n, c, count, channels, stride_n, stride_c)
         if SCORE == "cosine":
             result = -tl.sum(tile * mean[None, :], 1) * _inverse_norm(tile)

@@ -8,6 +8,7 @@ import sys
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.compiler import CompiledKernel
 from triton.runtime.jit import JITFunction
 
 from fgvc_layers.kernels import norm_pool, pairs, selection, similarity, tiles
@@ -43,19 +44,30 @@ def launch_everything(tokens):
 
 def main(architecture):
     triton.runtime.driver.set_active(Driver(architecture))
-    run = JITFunction.run
+    launches = []
 
-    def compile_only(self, *args, **kwargs):
-        kernel = run(self, *args, **{**kwargs, "warmup": True})
+    def record(kernel, *args):
         assert kernel.asm["cubin"]
-        assert kernel.metadata.shared <= SHARED_MEMORY, (self.__name__, kernel.metadata.shared)
-        print(self.__name__)  # and return no kernel, as the interpreter does
+        assert kernel.metadata.shared <= SHARED_MEMORY, (kernel.name, kernel.metadata.shared)
+        launches.append([kernel, *(arg.shape if torch.is_tensor(arg) else arg for arg in args)])
+        print(kernel.name)
 
-    JITFunction.run = compile_only
-    launch_everything(torch.empty(16, 3136, 256, dtype=torch.bfloat16))
-    launch_everything(torch.empty(3, 1000, 197).mT)
-    # Triton turns an argument equal to 1 into a constant, which has none of a tensor's methods.
-    launch_everything(torch.empty(1, 1, 1, dtype=torch.float16))
+    CompiledKernel._init_handles = CompiledKernel.launch_metadata = lambda *_: None
+    CompiledKernel.run = record
+    inputs = [
+        torch.empty(16, 3136, 256, dtype=torch.bfloat16),
+        torch.empty(3, 1000, 197).mT,
+        # Triton turns an argument equal to 1 into a constant, which has none of a tensor's methods.
+        torch.empty(1, 1, 1, dtype=torch.float16),
+    ]
+    for tokens in inputs:
+        launch_everything(tokens)
+
+    # Remembered launches must hand the driver just what Triton's own did, and without its help.
+    by_triton, launches, JITFunction.run = launches, [], None
+    for tokens in inputs:
+        launch_everything(tokens)
+    assert launches == by_triton
 
 
 if __name__ == "__main__":
