@@ -6,6 +6,7 @@ Finished trials are kept in --results, so the same command goes on where it stop
 """
 
 import multiprocessing
+import re
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
@@ -24,6 +25,7 @@ from fgvc_layers.workflow.splitting import read_training_data
 def main(
     data: Path,
     table: Annotated[list[str] | None, typer.Option(help="Repeatable. [default: all but papers]")] = None,
+    only: Annotated[str, typer.Option(help="Run only the rows that match this pattern.")] = "",
     seeds: int = 3,
     epochs: Annotated[int, typer.Option(min=2)] = 6,
     classes: Annotated[int | None, typer.Option(help="Keep only the first classes.")] = None,
@@ -51,7 +53,7 @@ def main(
         for row in rows:
             queue = name, row.settings["backbone"], row.settings["img_size"], row.variant == "authors"
             for key, trial in trials_of(name, row):
-                if key not in planned:
+                if key not in planned and re.search(only, row.label):
                     planned.add(key)
                     queues[queue].append((key, trial))
     if jobs:

@@ -15,7 +15,7 @@ from fgvc_layers.workflow.splitting import digest_of
 def key_of(row, seed, photos):
     """Changes with anything that the result depends on, the recipe's defaults included."""
     settings = row.resolve()
-    parts = row.method, row.variant, sorted(settings.model_args.items()), asdict(settings.recipe)
+    parts = row.method, row.variant, row.frozen, sorted(settings.model_args.items()), asdict(settings.recipe)
     return digest_of((*parts, seed, photos.fingerprint, photos.classes, len(photos.train)))
 
 

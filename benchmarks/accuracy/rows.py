@@ -15,6 +15,7 @@ class Row(NamedTuple):
     recipe: str
     variant: str  # "random tokens", "authors" or ""
     settings: dict
+    frozen: bool = False
 
     def resolve(self):
         return Settings(self.method, self.recipe, self.settings)
@@ -52,6 +53,23 @@ def tables(epochs, max_img_size):
             named = "".join(f", {name}={value}" for name, value in change.items())
             yield row(f"`{method}`{named}", method, backbone, 224, **start | change)
 
+    def frozen(of):
+        settings = of.settings | {"img_size": 448, "epochs": 30}
+        return of._replace(label=f"Swin-T, 448 px: {of.label.split(': ')[1]}", settings=settings, frozen=True)
+
+    branches = [
+        transifc("the default"),
+        transifc("the last stage's average alone", ffa=False, hsfa=False),
+        ffa_alone("distance"),
+        ffa_alone("random tokens", variant="random tokens"),
+        ffa_alone("cosine", similarity="cosine"),
+        ffa_alone("L2", similarity="l2"),
+        *(ffa_alone(f"k = {k}", k=k) for k in (10, 60)),
+        transifc("HSFA alone", ffa=False, last_average=False),
+        transifc("FFA and HSFA, without the average", last_average=False),
+        transifc("the plus form", pool="ffa"),
+        transifc("MAP loss", loss="map"),
+    ]
     methods = ("plain", "transifc", "transifc_plus", "pmg")
     return {
         "methods": [
@@ -60,20 +78,13 @@ def tables(epochs, max_img_size):
             for method in methods
         ],
         "transifc": [
-            transifc("the default"),
-            ffa_alone("distance"),
-            ffa_alone("random tokens", variant="random tokens"),
-            ffa_alone("cosine", similarity="cosine"),
-            ffa_alone("L2", similarity="l2"),
-            ffa_alone("k = 10", k=10),
-            transifc("HSFA alone", ffa=False, last_average=False),
-            transifc("FFA and HSFA, without the average", last_average=False),
+            *branches,
             transifc("no position embedding", pos_embed="none"),
             transifc("sine position embedding", pos_embed="sine"),
-            transifc("MAP loss", loss="map"),
             transifc("`transifc_paper`, at batch 16", recipe="transifc_paper", batch_size=16),
             *(row(f"`{method}`", method, SWIN_T, 224) for method in methods[:2]),
         ],
+        "frozen": [frozen(entry) for entry in branches],
         "pmg": [
             *(pmg(f"`{schedule}`", schedule=schedule) for schedule in ("rotate", "joint", "paper")),
             pmg("`paper` without the jigsaw", schedule="paper", jigsaw=False),

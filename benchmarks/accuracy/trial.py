@@ -10,6 +10,7 @@ from filelock import FileLock
 
 from benchmarks.accuracy.authors import AuthorsLoop
 from benchmarks.accuracy.focus import BoxShare, RandomFFA
+from benchmarks.accuracy.frozen import run_frozen
 from benchmarks.cases import DEVICE, ON_GPU
 from fgvc_layers.models import PMG
 from fgvc_layers.training.update import autocast_to
@@ -29,6 +30,8 @@ def run_trial(row, seed, photos, data, turn_file, workers):
     model, recipe = row.resolve().build(photos.classes, seed)
     if row.variant == "random tokens":
         model.ffa = RandomFFA(model.ffa.k, reduce=model.ffa.reduce)
+    if row.frozen:
+        return run_frozen(model, recipe, photos, data)
     accelerator = Accelerator(mixed_precision="bf16" if ON_GPU else "no", rng_types=[])
     loop = (AuthorsLoop if row.variant == "authors" else Loop)(
         accelerator, model, photos, recipe, seed, ON_GPU, grad_checkpointing=False, workers=workers

@@ -72,7 +72,7 @@ def _inverse_norm(tile):
 
 @triton.jit
 def _multiples(count, stride_b, stride_c, OF: tl.constexpr):
-    """The same numbers, in a form that shows their divisor. Triton itself notes only 16, and 196 is common."""
+    """The same numbers, with their divisor shown, for wide loads. Triton itself notes no divisor but 16."""
     return count // OF * OF, stride_b // OF * OF, stride_c // OF * OF
 
 

@@ -65,7 +65,11 @@ class TransIFC(Classifier):
         self.pretrained_cfg["classifier"] = ["head.fc"]
 
     def forward_features(self, images: Tensor) -> Tensor:
-        maps = self.backbone(images)
+        branches = self.pool_stages(self.backbone(images))
+        return torch.cat([norm(branch) for norm, branch in zip(self.norms, branches, strict=True)], dim=1)
+
+    def pool_stages(self, maps: list[Tensor]) -> list[Tensor]:
+        """Each branch's vectors (B, width), before their norms."""
         branches = []
         if self.hsfa is not None:
             branches += self.hsfa(maps[: self.num_pooled]).split(self.branch_widths[: self.num_pooled], dim=1)
@@ -73,7 +77,7 @@ class TransIFC(Classifier):
             branches.append(self.ffa(maps[-1]))
         if self.last_average:
             branches.append(maps[-1].mean((2, 3)))
-        return torch.cat([norm(branch) for norm, branch in zip(self.norms, branches, strict=True)], dim=1)
+        return branches
 
     def forward_head(self, features: Tensor, pre_logits: bool = False) -> Tensor:
         return features if pre_logits else self.head(features)

@@ -146,4 +146,5 @@ def default_recipe(method: str) -> Recipe:
     'adamw'
     """
     check_choice("method", method, tuple(FACTORIES))
-    return _DEFAULT
+    # A lone linear layer on unnormalised features learns more slowly than the other methods' heads.
+    return replace(_DEFAULT, head_lr=3e-3) if method == "plain" else _DEFAULT
