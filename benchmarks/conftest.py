@@ -42,8 +42,7 @@ def measure(benchmark, machine):
         """Time `function` on each of `inputs` in turn. A layer also gets its time in a CUDA graph."""
         benchmark.group = f"{table}: {row}"
         rotation = itertools.cycle(inputs)
-        # A GPU runs behind the host, so one sample is many calls and one wait.
-        calls = max(len(inputs), 20) if ON_GPU and layer else 1
+        calls = 1
 
         def sample():
             for _ in range(calls):
@@ -54,11 +53,12 @@ def measure(benchmark, machine):
         first_call = _seconds(sample)
         for _ in range(warm_up - 1):
             sample()
-        if calls > 1 and _seconds(sample) > 0.1:  # a slow form needs no such care
-            calls = 2
         if benchmark.disabled:  # a pass that only fills the compilers' caches
             return
         fcntl.flock(machine, fcntl.LOCK_EX)
+        # A GPU runs behind the host, so a sample of a quick form is many calls and one wait.
+        if ON_GPU and layer:
+            calls = max(len(inputs), 20) if _seconds(sample) < 2e-3 else 2
         info = {"table": table, "row": row, "form": form, "calls": calls, "first_call": first_call}
         if layer:
             info["peak_bytes"] = _peak_bytes(lambda: function(inputs[0]))

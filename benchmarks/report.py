@@ -61,11 +61,17 @@ def cells(forms, columns):
     return [*times, ratios, f"{forms['ours']['spread']:.0%}", peaks]
 
 
+def column_order(form):
+    return not form.startswith("ours"), form in FLOORS, form != "paper", form
+
+
 def markdown(tables):
     for name, rows in tables.items():
-        columns = list(dict.fromkeys(form for forms in rows.values() for form in forms))
+        columns = sorted({form for forms in rows.values() for form in forms}, key=column_order)
         header = ["input", *columns, "speed-up", "spread", "peak MiB"]
         body = [[row, *cells(forms, columns)] for row, forms in rows.items()]
+        filled = [column for column in zip(header, *body, strict=True) if set(column[1:]) != {"-"}]
+        header, *body = zip(*filled, strict=True)
         yield f"### {name}\n\n{table(header, body)}"
 
 
@@ -73,7 +79,7 @@ def plot(tables, title, path):
     figure = Figure(figsize=(8, 3.6), layout="constrained")
     axes = figure.subplots()
     ratios = {name: list(filter(None, map(speedup, rows.values()))) for name, rows in tables.items()}
-    for name, values in ratios.items():
+    for name, values in filter(lambda item: item[1], ratios.items()):
         axes.plot(values, [name] * len(values), "o", color="tab:blue", alpha=0.6)
     axes.axvline(1, color="black", linewidth=1)
     axes.axvline(GOAL, color="grey", linestyle="--", linewidth=1)
@@ -87,7 +93,9 @@ def plot(tables, title, path):
 def main(paths):
     results = [json.loads(Path(path).read_text(encoding="utf-8")) for path in paths]
     machine = results[0]["machine_info"]
-    tables = read([entry for result in results for entry in result["benchmarks"]])
+    entries = [entry for result in results for entry in result["benchmarks"]]
+    # Whole steps come first, then the layers, then their growth.
+    tables = read(sorted(entries, key=lambda entry: entry["fullname"].split("::")[0], reverse=True))
     device, description = machine["device"], machine["description"]
     plot(tables, description.split(";")[0], DOCS / f"speedups-{device}.png")
     parts = [f"{description}.", f"![Speed-ups](speedups-{device}.png)", *markdown(tables)]

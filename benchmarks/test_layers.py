@@ -24,7 +24,8 @@ def choose(form, backward, *, parameters=(), **functions):
     """The function to time: one of `functions`, with its backward pass if asked."""
     if form == "copy":
         return lambda x: [part.detach().clone() for part in (x if isinstance(x, list) else [x])]
-    function = torch.compile(functions["best"]) if form == "compiled" else functions[form]
+    compiled = {"compiled": "best", "ours, compile=True": "ours"}
+    function = torch.compile(functions[compiled[form]]) if form in compiled else functions[form]
     if not backward:
         return torch.no_grad()(function)
 
@@ -90,7 +91,7 @@ def test_jigsaw(measure, case, backward, form):
     measure("JigsawShuffle", row(case, backward), form, function, case.inputs(backward))
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", [*FORMS, *["ours, compile=True"] * ON_GPU])
 @pytest.mark.parametrize("case", cases.HEAD, ids=str)
 @pytest.mark.parametrize("backward", [False, True])
 def test_stage_head_tail(measure, backward, case, form):

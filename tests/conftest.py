@@ -48,6 +48,11 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def small_maps_are_fused_too(monkeypatch):
+    monkeypatch.setattr(dispatch, "LAUNCH_BOUND_ELEMENTS", 0)
+
+
 @pytest.fixture
 def launches(monkeypatch):
     """The names of the kernel launchers called. Without a GPU, CPU tensors go to the interpreter."""

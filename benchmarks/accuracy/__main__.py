@@ -24,7 +24,9 @@ from fgvc_layers.workflow.splitting import read_training_data
 
 def main(
     data: Path,
-    table: Annotated[list[str] | None, typer.Option(help="Repeatable. [default: all but papers]")] = None,
+    table: Annotated[
+        list[str] | None, typer.Option(help="Repeatable. [default: methods, transifc, pmg, time]")
+    ] = None,
     only: Annotated[str, typer.Option(help="Run only the rows that match this pattern.")] = "",
     seeds: int = 3,
     epochs: Annotated[int, typer.Option(min=2)] = 6,
@@ -40,11 +42,14 @@ def main(
         [sample for sample in split if sample.label in kept] for split in (photos.train, photos.val)
     )
     photos = replace(photos, classes=kept, train=train, val=val)
-    chosen = {name: every[name] for name in table or [name for name in every if name != "papers"]}
+    chosen = {name: every[name] for name in table or ("methods", "transifc", "pmg", "time")}
+
+    def split_of(name, seed):
+        return hold_out(photos, seed) if name == "tuning" else photos
 
     def trials_of(name, row):
         for seed in range(seeds):
-            split = hold_out(photos, seed) if name == "tuning" else photos
+            split = split_of(name, seed)
             yield key_of(row, seed, split), (row, seed, split)
 
     # Trials on one backbone at one size go to one process, which compiles its blocks once.
@@ -66,7 +71,7 @@ def main(
     done = read_results(results)
     for name, rows in chosen.items():
         found = [(row, [done[key] for key, _ in trials_of(name, row) if key in done]) for row in rows]
-        write_table(name, [(row, trials) for row, trials in found if trials])
+        write_table(name, [(row, trials) for row, trials in found if trials], split_of(name, 0))
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ from statistics import mean, stdev
 from benchmarks.pages import table, write_section
 
 
-def write_table(name, found):
+def write_table(name, found, photos):
     """`found` pairs each row with its finished trials."""
     if not found:
         return
@@ -18,11 +18,18 @@ def write_table(name, found):
     }
     if name != "pmg":
         del columns["logits / probs / concat"]
+    if name in ("tuning", "frozen"):
+        del columns["seconds"]
     cells = {title: [cell(trials) for _, trials in found] for title, cell in columns.items()}
     cells = {"model": [row.label for row, _ in found]} | {t: c for t, c in cells.items() if any(c)}
     machines = sorted({trial["machine"] for _, trials in found for trial in trials})
+    epochs = sorted({row.resolve().recipe.epochs for row, _ in found})
+    caption = (
+        f"{len(photos.classes)} classes, {len(photos.train):,} photos to train on and {len(photos.val):,} to "
+        f"score, {' or '.join(map(str, epochs))} epochs. {' and '.join(machines)}."
+    )
     text = table(list(cells), zip(*cells.values(), strict=True))
-    write_section("accuracy.md", name, f"{text}\n\n{' and '.join(machines)}.")
+    write_section("accuracy.md", name, f"{text}\n\n{caption}")
 
 
 def _top1(trials):

@@ -54,7 +54,7 @@ def tables(epochs, max_img_size):
             yield row(f"`{method}`{named}", method, backbone, 224, **start | change)
 
     def frozen(of):
-        settings = of.settings | {"img_size": 448, "epochs": 30}
+        settings = of.settings | {"img_size": 448, "epochs": 30, "head_lr": 1e-3}
         return of._replace(label=f"Swin-T, 448 px: {of.label.split(': ')[1]}", settings=settings, frozen=True)
 
     branches = [

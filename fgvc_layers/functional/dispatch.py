@@ -15,6 +15,8 @@ from torch import Tensor
 Twin = TypeVar("Twin", bound=Callable[..., Any])
 
 NO_KERNELS_VARIABLE = "FGVC_LAYERS_NO_KERNELS"
+# Where the plain BatchNorm and pool take an H100 as long as launching the fused form takes its host.
+LAUNCH_BOUND_ELEMENTS = 24 * 2**20
 
 
 @cache
@@ -34,6 +36,11 @@ def uses_kernel(x: Tensor) -> bool:
         and x.numel() > 0
         and os.environ.get(NO_KERNELS_VARIABLE, "0") in ("", "0")
     )
+
+
+def is_bound_by_launches(x: Tensor) -> bool:
+    """Whether an eager GPU would finish a few passes over `x` before Python had launched our kernels."""
+    return x.is_cuda and not torch.compiler.is_compiling() and x.numel() < LAUNCH_BOUND_ELEMENTS
 
 
 # Traced, torch 2.11's own function says True under `torch.compile` too; this way it is really called.

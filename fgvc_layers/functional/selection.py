@@ -1,5 +1,6 @@
 """FFA's selection: the k best-scored tokens."""
 
+import inspect
 from typing import Any, NamedTuple
 
 import torch
@@ -83,10 +84,14 @@ class _Select(torch.autograd.Function):
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
         ctx.save_for_backward(output[1])
         ctx.mark_non_differentiable(output[2])
+        if not torch.compiler.is_compiling():
+            ctx.set_materialize_grads(False)  # or zeros are written for the indices and the scores
         ctx.count, ctx.channels_first = inputs[0].shape[1], inputs[0].stride(1) == 1
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, grad: Tensor | None, *_: Tensor | None) -> tuple[Tensor | None, None, None]:
+        if grad is None:
+            return None, None, None
         (indices,) = ctx.saved_tensors
         batch, _k, channels = grad.shape
         # Laid out as the input was, so that the layer before need not copy it.
@@ -97,3 +102,7 @@ class _Select(torch.autograd.Function):
         if grad.is_cpu:  # there this copies whole rows; on a GPU it is one more launch
             return spread.index_put_((_sample_numbers(grad), indices), grad), None, None
         return spread.scatter_(1, indices[:, :, None].expand_as(grad), grad), None, None
+
+
+# `apply` asks for this at every call, and working it out takes longer than the kernels do.
+_Select.forward.__signature__ = inspect.signature(_Select.forward)  # type: ignore[attr-defined]

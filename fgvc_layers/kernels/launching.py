@@ -12,11 +12,11 @@ def launch(kernel: Any, programs: int, tensors: tuple[Tensor, ...], *numbers: An
     CUDA allows the other axes 65,535 programs only. Triton works out at every call which compiled
     variant the arguments need; here a call like an earlier one goes straight to that variant.
     """
-    pointers = [(tensor.dtype, tensor.data_ptr() % 16) for tensor in tensors]
-    known = _slot(kernel.fn, programs, tensors[0].device, *pointers, *numbers, *constants.values())
+    kinds = [(tensor.dtype, tensor.get_device(), tensor.data_ptr() % 16) for tensor in tensors]
+    known = _slot(kernel.fn, programs, *kinds, *numbers, *constants.values())
     if known:
         run, rest = known[0]
-        run(*tensors, *rest)
+        run(*map(Tensor.data_ptr, tensors), *rest)  # a tensor would be looked up with the driver again
     # The interpreter compiles nothing.
     elif compiled := kernel[(programs,)](*tensors, *numbers, **constants):
         named = (constants[name] for name in kernel.arg_names[len(tensors) + len(numbers) :])

@@ -9,8 +9,6 @@ from fgvc_layers.kernels.launching import launch
 from fgvc_layers.kernels.tiling import cdiv, fit, load_tile, span, split_program, tile_shape
 
 _SMALL_BLOCK_B, _SMALL_BLOCK_C = 16, 64
-_POOL = (2048, 256, 32, 4, 3)
-_SPREAD = (4096, 128, 4)
 
 
 def pool_then_normalise(
@@ -25,11 +23,10 @@ def pool_then_normalise(
     if mean is not None and variance is not None:
         means, squares = mean.contiguous(), variance.contiguous()
 
-    block_n, block_c = tile_shape(x, elements=_POOL[0], widest=_POOL[1] if x.stride(1) == 1 else _POOL[2])
+    block_n, block_c = tile_shape(x, elements=2048, widest=256 if x.stride(1) == 1 else 32)
     launch(
         _pool_kernel, batch * cdiv(channels, block_c), (x, weight, place, extreme, means, squares),
         count, channels, *x.stride(), MOMENTS=batch_statistics, BLOCK_N=block_n, BLOCK_C=block_c,
-        num_warps=_POOL[3], STAGES=_POOL[4],
     )  # fmt: skip
     launch(
         _normalise_kernel, cdiv(channels, _SMALL_BLOCK_C),
@@ -62,12 +59,11 @@ def spread_gradient(
         eps, 1 / (batch * count), batch, channels, *grad.stride(),
         BLOCK_B=fit(batch, _SMALL_BLOCK_B), BLOCK_C=_SMALL_BLOCK_C,
     )  # fmt: skip
-    block_n, block_c = tile_shape(x, elements=_SPREAD[0], widest=_SPREAD[1])
+    block_n, block_c = tile_shape(x, elements=4096, widest=128)
     launch(
         _spread_kernel, batch * cdiv(count, block_n) * cdiv(channels, block_c),
         (x, grad_x, place, spikes, mean, slope, intercept), count, channels,
         *x.stride(), *grad_x.stride(), LINE=batch_statistics, BLOCK_N=block_n, BLOCK_C=block_c,
-        num_warps=_SPREAD[2],
     )  # fmt: skip
     return grad_x, grad_weight, grad_bias
 
@@ -80,7 +76,7 @@ def _per_channel(values, c, channels):
 @triton.jit
 def _pool_kernel(
     x, weight, place, extreme, means, squares, count, channels, stride_b, stride_n, stride_c,
-    MOMENTS: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_C: tl.constexpr, STAGES: tl.constexpr,
+    MOMENTS: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_C: tl.constexpr,
 ):  # fmt: skip
     """Each lane keeps its own running extreme and Welford moments; the lanes meet once, at the end."""
     b, block = split_program(tl.cdiv(channels, BLOCK_C))
@@ -92,7 +88,7 @@ def _pool_kernel(
     mean = tl.zeros((BLOCK_N, BLOCK_C), tl.float32)
     square = tl.zeros((BLOCK_N, BLOCK_C), tl.float32)
     seen = tl.zeros((BLOCK_N, 1), tl.float32)
-    for start in tl.range(0, count, BLOCK_N, num_stages=STAGES):
+    for start in tl.range(0, count, BLOCK_N, num_stages=3):
         n = span(start, BLOCK_N)
         tile, inside = load_tile(sample, n, c, count, channels, stride_n, stride_c)
         key = tl.where(tile != tile, float("inf"), tile * direction)  # a NaN wins, as in a max pool

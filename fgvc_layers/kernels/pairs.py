@@ -9,7 +9,7 @@ from fgvc_layers.kernels.launching import launch
 from fgvc_layers.kernels.similarity import score_against_mean
 from fgvc_layers.kernels.tiling import cdiv, load_tile, span, split_program
 
-_CFG = (128, 32, 8, 3)
+_BLOCK = 64
 # Sums are kept in fixed point, where atomic additions give the same result in any order.
 _ONE = tl.constexpr(2.0**28)
 
@@ -18,11 +18,10 @@ def l2_scores(tokens: Tensor, floor: float, norm_scale: float) -> Tensor:
     batch, count, channels = tokens.shape
     squares, moments = score_against_mean(tokens, "to mean")
     sums, factors = torch.zeros_like(squares, dtype=torch.int64), squares.new_empty((batch, 1))
-    block_n, block_c, warps, stages = _CFG
     launch(
-        _pair_kernel, batch * cdiv(count, block_n) ** 2, (tokens, moments[:, -1], squares, sums, factors),
+        _pair_kernel, batch * cdiv(count, _BLOCK) ** 2, (tokens, moments[:, -1], squares, sums, factors),
         floor**2, norm_scale, count, channels, *tokens.stride(), moments.stride(0),
-        BLOCK_N=block_n, BLOCK_C=block_c, num_warps=warps, num_stages=stages,
+        BLOCK_N=_BLOCK, BLOCK_C=_BLOCK, num_stages=1,
     )  # fmt: skip
     return torch.mul(sums, factors, out=squares)
 

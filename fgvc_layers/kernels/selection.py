@@ -8,22 +8,19 @@ from torch import Tensor
 from fgvc_layers.kernels.launching import launch
 from fgvc_layers.kernels.tiling import cdiv, fit, span, split_program
 
-_CFG = (64, 4096, 128, 8)
-
 
 def top_tokens(tokens: Tensor, scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     batch, count, channels = tokens.shape
     kept = tokens.new_empty((batch, k, channels))
     indices = tokens.new_empty((batch, k), dtype=torch.int64)
-    lanes, elements, block_c, warps = _CFG
-    lanes = max(lanes, fit(2 * k, 256))
-    rows, block_c = fit(cdiv(count, lanes), elements // lanes), fit(channels, block_c)
+    lanes = max(64, fit(2 * k, 256))
+    rows, block_c = fit(cdiv(count, lanes), 4096 // lanes), fit(channels, 128)
     # At most k lanes reach the bar, so this is room for every finalist.
     room = min(count, k * cdiv(count, lanes))
     finalists = tokens.new_empty((batch, room), dtype=torch.int32)
     launch(
         _top_kernel, batch * cdiv(channels, block_c), (tokens, scores.contiguous(), finalists, kept, indices),
-        k, room, count, channels, *tokens.stride(), ROWS=rows, LANES=lanes, BLOCK_C=block_c, num_warps=warps,
+        k, room, count, channels, *tokens.stride(), ROWS=rows, LANES=lanes, BLOCK_C=block_c, num_warps=8,
     )  # fmt: skip
     return kept, indices
 

@@ -12,7 +12,8 @@ from torch import Tensor
 from fgvc_layers.kernels.launching import launch
 from fgvc_layers.kernels.tiling import cdiv, fit, load_tile, span, split_program
 
-_CFG = (528, 4096, 32, 3, 16)
+# Tuned on an H100, where this is four programs for each multiprocessor.
+_PROGRAMS, _TILE_ELEMENTS, _ELEMENTS_A_WARP = 528, 4096, 1024
 
 
 def cosine_scores(tokens: Tensor) -> Tensor:
@@ -44,20 +45,19 @@ def _plan(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, int, i
     """Programs a sample, tiles a program, floats in each one's partial sum, and the tile."""
     (batch, count, channels), channels_first = shape, strides[1] == 1
     multiple = math.gcd(16, count, strides[0], strides[2]) if channels_first else 1
-    programs, elements, per_thread, stages, least = _CFG
     block_c = fit(channels)
-    block_n = max(elements // block_c, 1)
+    block_n = max(_TILE_ELEMENTS // block_c, 1)
     if channels_first:  # adjacent tokens must fill a sector of memory
-        block_n = max(block_n, min(least, (16384 if multiple > 1 else 8192) // block_c))
+        block_n = max(block_n, min(16, (16384 if multiple > 1 else 8192) // block_c))
     block_n = fit(count, block_n)
     # Every program adds up all of its sample's parts, so there must not be too many.
-    chunk = cdiv(count, block_n * min(cdiv(programs, batch), math.isqrt(count)))
-    warps = min(max(block_n * block_c // (32 * per_thread), 2), 16)
+    chunk = cdiv(count, block_n * min(cdiv(_PROGRAMS, batch), math.isqrt(count)))
+    warps = min(max(block_n * block_c // _ELEMENTS_A_WARP, 2), 16)
     tile = {
         "BLOCK_N": block_n,
         "BLOCK_C": block_c,
         "MULTIPLE": multiple,
-        "STAGES": stages if block_n * block_c <= 8192 else 1,
+        "STAGES": 1 if channels_first else 3,  # prefetching short runs halves the speed
         "num_warps": warps,
     }
     return cdiv(count, chunk * block_n), chunk, 16 * cdiv(channels + 1, 16), tile

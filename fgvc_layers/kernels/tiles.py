@@ -11,7 +11,7 @@ from fgvc_layers.kernels.launching import launch
 from fgvc_layers.kernels.tiling import cdiv, fit, split_program
 
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_MOVE = (1024, 128, 4)
+_BLOCK_WORDS = 512
 
 
 def ranks(keys: Tensor) -> Tensor:
@@ -40,13 +40,13 @@ def move_tiles(
     source, target = planes.view(_WORDS[word]), shuffled.view(_WORDS[word])
 
     batch, depth, height, width = source.shape
-    block_x = fit(width, _MOVE[1])
-    block_y = fit(height, _MOVE[0] // block_x)
+    block_x = fit(width, 64)
+    block_y = fit(height, _BLOCK_WORDS // block_x)
     launch(
         _move_kernel, batch * depth * cdiv(height, block_y) * cdiv(width, block_x),
         (source, target, permutation), depth, height, width, *source.stride(), *permutation.stride(),
         rows, columns, top, left * size // word, height // rows, tile_width * size // word,
-        BLOCK_Y=block_y, BLOCK_X=block_x, num_warps=_MOVE[2],
+        BLOCK_Y=block_y, BLOCK_X=block_x,
     )  # fmt: skip
     return shuffled
 

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from fgvc_layers.functional.checks import check_count, check_tensor
-from fgvc_layers.functional.dispatch import is_exporting
+from fgvc_layers.functional.dispatch import is_bound_by_launches, is_exporting
 from fgvc_layers.functional.norm_pool import norm_relu_max
+from fgvc_layers.functional.pooling import global_pool
 
 
 class PMGStageHead(nn.Module):
@@ -15,7 +16,8 @@ class PMGStageHead(nn.Module):
 
     The max is over the whole map, so any image size works; the authors' windows fit 448 px only.
     The last BatchNorm, ReLU and max run fused, and no normalised map is stored. If `norm` is
-    replaced (by SyncBatchNorm, say) or hooked, it runs as a plain module instead.
+    replaced (by SyncBatchNorm, say) or hooked, or the map is too small to keep an eager GPU busy,
+    it runs as a plain module instead.
     With `num_classes=0` there is no classifier, and the head returns its features.
 
     >>> PMGStageHead(64, num_classes=10)(torch.randn(2, 64, 7, 7)).shape
@@ -87,8 +89,9 @@ def norm_and_pool(x: Tensor, norm: nn.Module) -> Tensor:
         or norm._forward_hooks
         or norm._forward_pre_hooks
         or count < 2
+        or is_bound_by_launches(x)
     ):
-        return norm(x).relu().amax((2, 3))
+        return global_pool(norm(x), "max", "NCHW").relu()
     if not norm.training:
         return norm_relu_max(x, norm.weight, norm.bias, norm.running_mean, norm.running_var, norm.eps)[0]
 

@@ -15,6 +15,8 @@ from fgvc_layers.training.progressive import SCHEDULES, Criterion
 
 # Adam moves a weight by about the rate, whatever its size, and timm's weights differ tenfold in size.
 _RATE_PER_WEIGHT_SIZE = 3e-3
+# For the same reason, an output moves by the rate times the number of features that feed it.
+_RATE_TIMES_FEATURES, _HIGHEST_HEAD_RATE = 1.5, 3e-3
 
 
 @dataclass(frozen=True)
@@ -24,8 +26,9 @@ class Recipe:
     Attributes:
         batch_size: Photos a step, on each device.
         optimizer: "sgd" (with momentum 0.9) or "adamw".
-        backbone_lr, head_lr: The peak rates of the pretrained and the new layers. The first can be
-            "auto": for AdamW a fixed share of the size of the backbone's weights, for SGD PMG's rate.
+        backbone_lr, head_lr: The peak rates of the pretrained and the new layers. For AdamW,
+            "auto" follows the size of the backbone's weights, and the number of features; for SGD it
+            is PMG's rate.
         warmup: The share of all steps over which the rates rise; a cosine then takes them to zero.
         loss: "cross_entropy", or "map" for `MAPLoss`, which takes no label smoothing.
         schedule, jigsaw: PMG only; see `progressive_step`.
@@ -38,7 +41,7 @@ class Recipe:
     batch_size: int
     optimizer: str
     backbone_lr: float | str
-    head_lr: float
+    head_lr: float | str
     weight_decay: float
     warmup: float = 0.0
     loss: str = "cross_entropy"
@@ -63,23 +66,23 @@ class Recipe:
             raise ValueError("crop_pct must be above 0, got 0")
         for name in ("backbone_lr", "head_lr", "weight_decay", "max_grad_norm"):
             value = getattr(self, name)
-            if (name, value) == ("backbone_lr", "auto"):
+            if value == "auto" and name.endswith("_lr"):
                 continue
             if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
                 raise ValueError(f"{name} must be a finite number of at least 0, got {value!r}")
 
     def resolved_for(self, model: Classifier) -> "Recipe":
-        """This recipe with a number for `backbone_lr`."""
-        if self.backbone_lr != "auto":
-            return self
-        if self.optimizer == "sgd":
-            return replace(self, backbone_lr=PAPER_RECIPES["pmg_paper"].backbone_lr)
-        weights = (p.detach().float() for p in model.parameter_groups(0, 0)[0]["params"] if p.ndim > 1)
-        size = torch.stack([weight.square().mean() for weight in weights]).median().sqrt().item()
-        return replace(self, backbone_lr=float(f"{_RATE_PER_WEIGHT_SIZE * size:.2g}"))
+        """This recipe with a number for each "auto"."""
+        rates: dict[str, Any] = {}
+        for name, for_adamw in (("backbone_lr", _backbone_rate), ("head_lr", _head_rate)):
+            if getattr(self, name) == "auto":
+                for_sgd = getattr(PAPER_RECIPES["pmg_paper"], name)
+                rates[name] = for_sgd if self.optimizer == "sgd" else for_adamw(model)
+        return replace(self, **rates)
 
     def make_optimizer(self, model: Classifier) -> torch.optim.Optimizer:
-        groups = model.parameter_groups(float(self.resolved_for(model).backbone_lr), self.head_lr)
+        resolved = self.resolved_for(model)
+        groups = model.parameter_groups(float(resolved.backbone_lr), float(resolved.head_lr))
         if self.optimizer == "sgd":
             return torch.optim.SGD(groups, momentum=0.9, weight_decay=self.weight_decay, fused=True)
         # Transformers are fine-tuned without decay on their norms, biases and position tables.
@@ -103,12 +106,22 @@ class Recipe:
         return (1 + math.cos(math.pi * (step - warmup_steps) / (total_steps - warmup_steps))) / 2
 
 
+def _backbone_rate(model: Classifier) -> float:
+    weights = (p.detach().float() for p in model.parameter_groups(0, 0)[0]["params"] if p.ndim > 1)
+    size = torch.stack([weight.square().mean() for weight in weights]).median().sqrt().item()
+    return float(f"{_RATE_PER_WEIGHT_SIZE * size:.2g}")
+
+
+def _head_rate(model: Classifier) -> float:
+    return float(f"{min(_RATE_TIMES_FEATURES / model.num_features, _HIGHEST_HEAD_RATE):.1g}")
+
+
 _DEFAULT = Recipe(
     epochs=30,
     batch_size=16,
     optimizer="adamw",
     backbone_lr="auto",
-    head_lr=1e-3,
+    head_lr="auto",
     weight_decay=0.05,
     warmup=0.08,
     label_smoothing=0.1,
@@ -146,5 +159,5 @@ def default_recipe(method: str) -> Recipe:
     'adamw'
     """
     check_choice("method", method, tuple(FACTORIES))
-    # A lone linear layer on unnormalised features learns more slowly than the other methods' heads.
-    return replace(_DEFAULT, head_lr=3e-3) if method == "plain" else _DEFAULT
+    # PMG's heads are as wide on any backbone.
+    return replace(_DEFAULT, head_lr=1e-3) if method == "pmg" else _DEFAULT

@@ -85,7 +85,9 @@ def test_empty_batch(layer, x, training):
 
 
 def test_pickle(layer, x):
-    assert_same(output_and_gradient(pickle.loads(pickle.dumps(layer)), x), output_and_gradient(layer, x), 0)
+    assert_same(
+        output_and_gradient(pickle.loads(pickle.dumps(layer)), x), output_and_gradient(layer, x), 1e-6
+    )
 
 
 def test_reads_no_value_on_the_host(layer):

@@ -124,6 +124,17 @@ def test_a_hook_on_the_norm_fires():
     assert shapes == [(2, 12, 4, 4)]
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize(("side", "fused"), [(14, False), (56, True)])
+def test_an_eager_gpu_fuses_large_maps_alone(side, fused, monkeypatch):
+    monkeypatch.undo()
+    x = torch.randn(16, 1024, side, side, device="cuda", requires_grad=True)
+    norm = torch.nn.BatchNorm2d(1024).cuda()
+    pooled = norm_and_pool(x, norm)
+    assert ("NormReluMax" in pooled.grad_fn.name()) == fused
+    assert_near(pooled, references.norm_relu_max(x, norm), 1e-5)
+
+
 def test_wrong_channels():
     with pytest.raises(ValueError, match=r"\(B, 3, H, W\), got \(2, 4, 4, 3\).*permute"):
         PMGStageHead(3, 5, 8, 12)(torch.ones(2, 4, 4, 3))
