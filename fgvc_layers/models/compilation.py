@@ -47,7 +47,7 @@ def _join_stem(backbone: Backbone) -> nn.Module | None:
     if type(net.bn1) is nn.BatchNorm2d and type(net.maxpool) is nn.MaxPool2d and not net.act1.state_dict():
         net.bn1.__class__ = _Stem
         net.bn1.after = nn.Sequential(net.act1, net.maxpool)
-        net.act1 = net.maxpool = nn.Identity()
+        net.act1, net.maxpool = nn.Identity(), _UnlessJoined(net.bn1.after, net._modules)
     return net.bn1 if isinstance(net.bn1, _Stem) else None
 
 
@@ -56,6 +56,17 @@ class _Stem(nn.BatchNorm2d):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.after(super().forward(x))
+
+
+class _UnlessJoined(nn.Module):
+    """Runs the rest of the stem after all, if its norm has since been swapped (for SyncBatchNorm, say)."""
+
+    def __init__(self, after: nn.Module, siblings: dict[str, nn.Module | None]) -> None:
+        super().__init__()
+        self.after, self._siblings = after, siblings
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x if isinstance(self._siblings["bn1"], _Stem) else self.after(x)
 
 
 class _DropPath(nn.Module):

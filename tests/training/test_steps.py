@@ -71,7 +71,11 @@ def test_compiling_twice_changes_no_name_and_no_output(graphs, stages):
     names, expected = list(model.state_dict()), model(images)
     compile_blocks(model)
     compile_blocks(model)
-    torch.testing.assert_close([model(images), copy.deepcopy(model)(images)], [expected] * 2)
+    copied, converted = (
+        copy.deepcopy(model),
+        torch.nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(model)),
+    )
+    torch.testing.assert_close([m(images) for m in (model, copied, converted)], [expected] * 3)
     assert list(model.state_dict()) == names
     assert any("max_pool2d" in graph.code for graph in graphs) == (0 not in stages)
 
