@@ -63,7 +63,7 @@ def test_a_resumed_run_equals_an_unbroken_one(method, photos, tmp_path, monkeypa
     settings = {"method": method, "epochs": 3, "batch_size": 23, **tiny.settings(method)}
     train(photos, tmp_path / "unbroken", **settings)
     with monkeypatch.context() as patch:
-        sabotage(patch, 2, lambda _: signal.raise_signal(signal.SIGINT))
+        sabotage(patch, 2, lambda _: signal.default_int_handler(signal.SIGINT, None))
         with pytest.raises(KeyboardInterrupt):
             train(photos, tmp_path / "broken", **settings)
     train(photos, tmp_path / "broken", resume=True, workers=1, **settings)
