@@ -16,7 +16,7 @@ def launch(kernel: Any, programs: int, tensors: tuple[Tensor, ...], *numbers: An
     known = _slot(kernel.fn, programs, *kinds, *numbers, *constants.values())
     if known:
         run, rest = known[0]
-        run(*map(Tensor.data_ptr, tensors), *rest)  # a tensor would be looked up with the driver again
+        run(*tensors, *rest)
     # The interpreter compiles nothing.
     elif compiled := kernel[(programs,)](*tensors, *numbers, **constants):
         named = (constants[name] for name in kernel.arg_names[len(tensors) + len(numbers) :])

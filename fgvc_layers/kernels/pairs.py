@@ -9,7 +9,7 @@ from fgvc_layers.kernels.launching import launch
 from fgvc_layers.kernels.similarity import score_against_mean
 from fgvc_layers.kernels.tiling import cdiv, load_tile, span, split_program
 
-_BLOCK = 64
+_BLOCK_N, _BLOCK_C = 64, 32
 # Sums are kept in fixed point, where atomic additions give the same result in any order.
 _ONE = tl.constexpr(2.0**28)
 
@@ -19,9 +19,9 @@ def l2_scores(tokens: Tensor, floor: float, norm_scale: float) -> Tensor:
     squares, moments = score_against_mean(tokens, "to mean")
     sums, factors = torch.zeros_like(squares, dtype=torch.int64), squares.new_empty((batch, 1))
     launch(
-        _pair_kernel, batch * cdiv(count, _BLOCK) ** 2, (tokens, moments[:, -1], squares, sums, factors),
+        _pair_kernel, batch * cdiv(count, _BLOCK_N) ** 2, (tokens, moments[:, -1], squares, sums, factors),
         floor**2, norm_scale, count, channels, *tokens.stride(), moments.stride(0),
-        BLOCK_N=_BLOCK, BLOCK_C=_BLOCK, num_stages=1,
+        BLOCK_N=_BLOCK_N, BLOCK_C=_BLOCK_C,
     )  # fmt: skip
     return torch.mul(sums, factors, out=squares)
 

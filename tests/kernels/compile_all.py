@@ -49,10 +49,7 @@ def main(architecture):
     def record(kernel, *args):
         assert kernel.asm["cubin"]
         assert kernel.metadata.shared <= SHARED_MEMORY, (kernel.name, kernel.metadata.shared)
-        is_pointer = [kind.startswith("*") for kind in kernel.src.signature.values()]
-        leading = len(args) - len(is_pointer)
-        pairs = zip(is_pointer, args[leading:], strict=True)
-        launches.append([kernel, *args[:leading], *(arg for pointer, arg in pairs if not pointer)])
+        launches.append([kernel, *(arg.shape if torch.is_tensor(arg) else arg for arg in args)])
         print(kernel.name)
 
     CompiledKernel._init_handles = CompiledKernel.launch_metadata = lambda *_: None
