@@ -52,7 +52,7 @@ def main(
             split = split_of(name, seed)
             yield key_of(row, seed, split), (row, seed, split)
 
-    # Trials on one backbone at one size go to one process, which compiles its blocks once.
+    # A table's trials on one backbone at one size go to one process, which compiles its blocks once.
     queues, planned = defaultdict(list), set(read_results(results))
     for name, rows in chosen.items():
         for row in rows:

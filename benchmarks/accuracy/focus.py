@@ -6,6 +6,7 @@ from PIL import Image
 from fgvc_layers import FFA
 from fgvc_layers.functional import Selection
 from fgvc_layers.functional.layout import as_tokens
+from fgvc_layers.workflow.layouts import IndexFile
 
 
 class RandomFFA(FFA):
@@ -30,10 +31,7 @@ class BoxShare:
     def shares(self):
         if not self._kept:
             return {}
-        names, boxes = (
-            dict(line.split(maxsplit=1) for line in (self._data / file).read_text().splitlines())
-            for file in ("images.txt", "bounding_boxes.txt")
-        )
+        names, boxes = IndexFile(self._data / "images.txt"), IndexFile(self._data / "bounding_boxes.txt")
         box_of = {self._data / "images" / name: boxes[number] for number, name in names.items()}
         inside = torch.stack(
             [self._inside(path, *map(float, box_of[path].split())) for path in self._photos.paths]
@@ -46,11 +44,8 @@ class BoxShare:
     def _inside(self, path, left, top, width, height):
         """Whether each token's centre, taken back through the crop and the resize, lies in the box."""
         with Image.open(path) as photo:
-            sides, resized = (photo.height, photo.width), self._photos.resized_size(photo)
-        y, x = (
-            ((torch.arange(cells) + 0.5) * crop / cells + (whole - crop) / 2) * side / whole
-            for cells, crop, whole, side in zip(
-                self._grid, self._photos.config["input_size"][1:], resized, sides, strict=True
-            )
-        )
+            crop_left, crop_top, crop_right, crop_bottom = self._photos.crop_box(photo)
+        rows, columns = self._grid
+        y = crop_top + (torch.arange(rows) + 0.5) / rows * (crop_bottom - crop_top)
+        x = crop_left + (torch.arange(columns) + 0.5) / columns * (crop_right - crop_left)
         return (((top <= y) & (y <= top + height))[:, None] & ((left <= x) & (x <= left + width))).flatten()

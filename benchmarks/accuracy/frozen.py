@@ -1,7 +1,5 @@
 """TransIFC's head on a frozen backbone's cached maps: the ablations that a CPU can afford at 448 px."""
 
-import time
-
 import torch
 from torch import nn
 
@@ -48,10 +46,8 @@ def run_frozen(model, recipe, photos, data):
     orders = (torch.randperm(len(labels)) for _ in range(recipe.epochs))
     batches = [batch for order in orders for batch in order.split(recipe.batch_size)]
     rates = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda done: recipe.lr_factor(done, len(batches)))
-    start = time.perf_counter()
     for batch in batches:
         step(features[batch], labels[batch])
         rates.step()
-    seconds = time.perf_counter() - start
     right = head.eval()(held_out_features).argmax(1) == held_out_labels
-    return {"seconds": seconds, "top1": 100 * right.float().mean().item(), **boxes.shares()}
+    return {"top1": 100 * right.float().mean().item(), **boxes.shares()}

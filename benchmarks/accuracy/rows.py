@@ -24,7 +24,7 @@ class Row(NamedTuple):
 def tables(epochs, max_img_size):
     def row(label, method, backbone, img_size, recipe="default", variant="", **settings):
         size = min(img_size, max_img_size)
-        length = {} if backbone == SWIN_B or label.startswith("the paper's") else {"epochs": epochs}
+        length = {} if label.startswith("the paper's") else {"epochs": epochs}
         settings = {"backbone": backbone, "img_size": size, **length, **settings}
         return Row(f"{NAMES[backbone]}, {size} px: {label}", method, recipe, variant, settings)
 

@@ -48,6 +48,14 @@ class Photos(Dataset[tuple[Tensor, int]]):
         scale = max(height / photo.height, width / photo.width)
         return scale * photo.height, scale * photo.width
 
+    def crop_box(self, photo: Image.Image) -> tuple[float, float, float, float]:
+        """The part of a photo that the model sees: (left, top, right, bottom) in its pixels."""
+        resized_height, resized_width = self.resized_size(photo)
+        height, width = self.config["input_size"][1:]
+        left = photo.width * (1 - width / resized_width) / 2
+        top = photo.height * (1 - height / resized_height) / 2
+        return left, top, photo.width - left, photo.height - top
+
 
 class AugmentedPhotos(Photos):
     """Randomly cropped and flipped photos, indexed by the (index, seed) pairs of `SeededShuffle`."""

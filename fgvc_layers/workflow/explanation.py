@@ -95,20 +95,8 @@ def _explain(model: Classifier, inputs: Photos, index: int, cam: str) -> Explana
 
     probability = logits.detach().float().softmax(0)[target].item()
     path = inputs.paths[index]
-    return Explanation(path, class_names(model)[target], probability, _box(inputs, path), cams, scores, kept)
-
-
-def _box(inputs: Photos, path: Path) -> tuple[float, float, float, float]:
-    photo = open_photo(path)
-    (resized_height, resized_width), (height, width) = (
-        inputs.resized_size(photo),
-        inputs.config["input_size"][1:],
-    )
-    left, top = (
-        photo.width * (1 - width / resized_width) / 2,
-        photo.height * (1 - height / resized_height) / 2,
-    )
-    return left, top, photo.width - left, photo.height - top
+    box = inputs.crop_box(open_photo(path))
+    return Explanation(path, class_names(model)[target], probability, box, cams, scores, kept)
 
 
 def _row(explanation: Explanation, cam_name: str) -> Row:

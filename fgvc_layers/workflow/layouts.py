@@ -98,8 +98,8 @@ def _read_classes(folder: Path, allow_empty: bool = False) -> list[Sample]:
 
 def _read_index(root: Path) -> Splits:
     """CUB-200-2011 and NABirds: text files that map a photo's id to its path, class and split."""
-    names, class_ids = _Table(root / "classes.txt"), _Table(root / "image_class_labels.txt")
-    paths, in_training = _Table(root / "images.txt"), _Table(root / "train_test_split.txt")
+    names, class_ids = IndexFile(root / "classes.txt"), IndexFile(root / "image_class_labels.txt")
+    paths, in_training = IndexFile(root / "images.txt"), IndexFile(root / "train_test_split.txt")
     if unlisted := sorted(class_ids.keys() - paths.keys()):
         raise ValueError(
             f"{paths.path} has no line for id {unlisted[0]!r}, which {class_ids.path.name} labels"
@@ -118,7 +118,7 @@ def _read_index(root: Path) -> Splits:
     return splits
 
 
-class _Table(dict[str, str]):
+class IndexFile(dict[str, str]):
     """An index file: on each line an id, then a value that may hold spaces."""
 
     def __init__(self, path: Path) -> None:
