@@ -84,10 +84,14 @@ def test_empty_batch(layer, x, training):
     assert all(buffer.isfinite().all() for buffer in layer.buffers())
 
 
+def gradient_jitters(layer, x):
+    """torch's adaptive pooling adds up its gradient with atomics on CUDA."""
+    return x.is_cuda and isinstance(layer, TwoStages) and layer.hsfa.output_size != (1, 1)
+
+
 def test_pickle(layer, x):
-    assert_same(
-        output_and_gradient(pickle.loads(pickle.dumps(layer)), x), output_and_gradient(layer, x), 1e-6
-    )
+    copied, tolerance = pickle.loads(pickle.dumps(layer)), 1e-6 if gradient_jitters(layer, x) else 0
+    assert_same(output_and_gradient(copied, x), output_and_gradient(layer, x), tolerance)
 
 
 def test_reads_no_value_on_the_host(layer):
@@ -115,7 +119,7 @@ def test_compiles_with_dynamic_shapes_in_either_mode(layer, x):
 
 
 def test_deterministic_mode(layer, x):
-    if x.is_cuda and isinstance(layer, TwoStages) and layer.hsfa.output_size != (1, 1):
+    if gradient_jitters(layer, x):
         pytest.skip("torch has no deterministic backward pass for adaptive pooling on CUDA")
     torch.use_deterministic_algorithms(True)
     try:
