@@ -50,6 +50,12 @@ def is_exporting() -> bool:
     return torch.compiler.is_exporting() or torch.jit.is_tracing()
 
 
+@torch.compiler.assume_constant_result
+def has_exact_cpu_matmul() -> bool:
+    """False once `set_float32_matmul_precision` lets a CPU round float32 products to fewer bits."""
+    return torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")  # type: ignore[attr-defined]
+
+
 @cache
 def _kernels(module: str) -> ModuleType:
     return importlib.import_module(f"fgvc_layers.kernels.{module}")

@@ -9,6 +9,7 @@ from fgvc_layers.functional.checks import check_count, check_tensor
 from fgvc_layers.functional.dispatch import is_bound_by_launches, is_exporting
 from fgvc_layers.functional.norm_pool import norm_relu_max
 from fgvc_layers.functional.pooling import global_pool
+from fgvc_layers.functional.winograd import winograd_conv, winograd_pays
 
 
 class PMGStageHead(nn.Module):
@@ -17,7 +18,7 @@ class PMGStageHead(nn.Module):
     The max is over the whole map, so any image size works; the authors' windows fit 448 px only.
     The last BatchNorm, ReLU and max run fused, and no normalised map is stored. If `norm` is
     replaced (by SyncBatchNorm, say) or hooked, or the map is too small to keep an eager GPU busy,
-    it runs as a plain module instead.
+    it runs as a plain module instead. On a CPU, a large float32 map is convolved by Winograd's method.
     With `num_classes=0` there is no classifier, and the head returns its features.
 
     >>> PMGStageHead(64, num_classes=10)(torch.randn(2, 64, 7, 7)).shape
@@ -50,7 +51,7 @@ class PMGStageHead(nn.Module):
                 f"input must be (B, {self.in_channels}, H, W), got {tuple(x.shape)}; "
                 "match in_channels, or permute an NHWC map with x.permute(0, 3, 1, 2)"
             )
-        return norm_and_pool(self.conv(self.project(x)), self.norm)
+        return norm_and_pool(convolve(self.project(x), self.conv), self.norm)
 
     def forward_head(self, features: Tensor) -> Tensor:
         """BN, Linear, BN, ELU, Linear: (B, num_classes)."""
@@ -76,6 +77,30 @@ def pmg_classifier(in_features: int, hidden_features: int, num_classes: int) -> 
     )
 
 
+def _is_hooked(module: nn.Module) -> bool:
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    )
+
+
+def convolve(x: Tensor, conv: nn.Module) -> Tensor:
+    """`conv(x)`, by Winograd's method where that is faster and `conv` is as the head built it."""
+    if (
+        type(conv) is nn.Conv2d
+        and winograd_pays(x, conv.weight)
+        and conv.kernel_size == (3, 3)
+        and conv.stride == conv.padding == conv.dilation == (1, 1)
+        and (conv.groups, conv.padding_mode) == (1, "zeros")
+        and conv.bias is None
+        and not _is_hooked(conv)
+    ):
+        return winograd_conv(x, conv.weight)
+    return conv(x)
+
+
 def norm_and_pool(x: Tensor, norm: nn.Module) -> Tensor:
     """`norm(x).relu().amax((2, 3))`, fused where `norm` is an ordinary BatchNorm2d."""
     count = x.shape[0] * x.shape[2] * x.shape[3]
@@ -86,8 +111,7 @@ def norm_and_pool(x: Tensor, norm: nn.Module) -> Tensor:
         or norm.running_mean is None
         or norm.running_var is None
         or norm.num_batches_tracked is None
-        or norm._forward_hooks
-        or norm._forward_pre_hooks
+        or _is_hooked(norm)
         or count < 2
         or is_bound_by_launches(x)
     ):
