@@ -1,5 +1,6 @@
 """TransIFC: FFA on the last stage and HSFA on the earlier ones, under one head."""
 
+import math
 from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
@@ -17,7 +18,7 @@ from fgvc_layers.models.base import Classifier
 from fgvc_layers.models.position import POSITION_EMBEDDINGS, add_position_embedding
 
 _DEFAULT_BACKBONE = "swin_base_patch4_window12_384.ms_in22k"
-_DEFAULT_K = 30
+_PAPERS_K, _TOKENS_FOR_EACH_KEPT = 30, 5
 
 
 class TransIFC(Classifier):
@@ -114,7 +115,9 @@ def _resolve_k(options: dict[str, Any], backbone: Backbone) -> list[int]:
     """One k for each stage, checked against the stages that select."""
     k, counts = options["k"], [height * width for height, width in backbone.sizes]
     if k == "auto":
-        return [min(_DEFAULT_K, count) for count in counts]
+        # Beside the average, which covers the whole image, FFA can keep to the object.
+        focused = options["last_average"] and options["reduce"] == "mean"
+        return [min(_PAPERS_K, math.ceil(n / _TOKENS_FOR_EACH_KEPT) if focused else n) for n in counts]
     given = list(k) if isinstance(k, (list, tuple)) else [k] * len(counts)
     if len(given) != len(counts):
         raise ValueError(f"k must be one int, or one for each of the {len(counts)} stages, got {k!r}")
@@ -165,7 +168,8 @@ def transifc(
         in_chans: The images' channel count.
         stages: timm's feature indices, rising; "auto" takes the last four stages.
         ffa, hsfa: Whether each branch is there.
-        k: The tokens that FFA keeps, or a count for each stage; "auto" is 30, or all if fewer.
+        k: The tokens that FFA keeps, or a count for each stage; "auto" is a fifth of them, and at
+            most 30. Without `last_average`, or with "flatten", it is 30, or all if fewer.
         shrink_k: Keep all tokens of an image too small for k; "auto" does so for the default k.
         similarity: FFA's scorer: "distance", "l2" or "cosine".
         reduce: Take the "mean" of the kept tokens, or "flatten" them.

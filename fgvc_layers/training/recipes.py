@@ -9,14 +9,15 @@ import torch
 from torch import nn
 
 from fgvc_layers.functional.checks import check_choice, check_count, check_fraction
-from fgvc_layers.models import FACTORIES, Classifier
+from fgvc_layers.models import FACTORIES, Classifier, Plain
 from fgvc_layers.training.loss import MAPLoss
 from fgvc_layers.training.progressive import SCHEDULES, Criterion
 
 # Adam moves a weight by about the rate, whatever its size, and timm's weights differ tenfold in size.
 _RATE_PER_WEIGHT_SIZE = 3e-3
 # For the same reason, an output moves by the rate times the number of features that feed it.
-_RATE_TIMES_FEATURES, _HIGHEST_HEAD_RATE = 1.5, 3e-3
+# Each pair is that product, and the highest rate. A lone linear layer bears more than a deeper head.
+_LINEAR_HEAD, _DEEPER_HEAD = (4.0, 1e-2), (1.5, 3e-3)
 
 
 @dataclass(frozen=True)
@@ -113,7 +114,8 @@ def _backbone_rate(model: Classifier) -> float:
 
 
 def _head_rate(model: Classifier) -> float:
-    return float(f"{min(_RATE_TIMES_FEATURES / model.num_features, _HIGHEST_HEAD_RATE):.1g}")
+    rate_times_features, highest = _LINEAR_HEAD if isinstance(model, Plain) else _DEEPER_HEAD
+    return float(f"{min(rate_times_features / model.num_features, highest):.1g}")
 
 
 _DEFAULT = Recipe(

@@ -1,5 +1,6 @@
 """From a user's settings to a model and its recipe."""
 
+import json
 from dataclasses import fields, replace
 from inspect import signature
 from typing import Any
@@ -34,15 +35,29 @@ class Settings:
             **(_LITERAL_TRANSIFC if is_transifc and recipe == "transifc_paper" else {}),
             **{key: given[key] for key in given.keys() & arguments},
         }
-        self._left_to_us = _RECIPE_FIELDS - given.keys() if recipe == "default" else set()
+        open_to_us = arguments | (_RECIPE_FIELDS if recipe == "default" else set())
+        chosen = given | self.model_args
+        self._left_to_us = {key for key in open_to_us if chosen.get(key, "auto") == "auto"}
 
     def build(
         self, classes: list[str], seed: int, recorded: dict[str, Any] | None = None
     ) -> tuple[Classifier, Recipe]:
         """The model and its recipe. A run keeps the defaults that it `recorded`, whatever ours become."""
-        torch.manual_seed(derive_seed(seed, "weights"))
-        model = FACTORIES[self.method](num_classes=len(classes), **self.model_args)
         kept = {key: value for key, value in (recorded or {}).items() if key in self._left_to_us}
-        recipe = replace(self.recipe, **kept).resolved_for(model)
+        kept_fields = {key: kept.pop(key) for key in kept.keys() & _RECIPE_FIELDS}
+        model = self._make_model(len(classes), seed, self.model_args)
+        if recorded and self._only_defaults_differ(model, recorded):
+            model = self._make_model(len(classes), seed, self.model_args | kept)
+        recipe = replace(self.recipe, **kept_fields).resolved_for(model)
         model.pretrained_cfg.update(label_names=classes, crop_pct=recipe.crop_pct, crop_mode=recipe.crop_mode)
         return model, recipe
+
+    def _make_model(self, num_classes: int, seed: int, arguments: dict[str, Any]) -> Classifier:
+        torch.manual_seed(derive_seed(seed, "weights"))
+        return FACTORIES[self.method](num_classes=num_classes, **arguments)
+
+    def _only_defaults_differ(self, model: Classifier, recorded: dict[str, Any]) -> bool:
+        """Whether `model` is not the recorded one, though nothing that the user chose has changed."""
+        now = json.loads(json.dumps({"method": self.method, **model.factory_args}))
+        differing = {key for key in now.keys() - {"pretrained_backbone"} if recorded.get(key) != now[key]}
+        return bool(differing) and differing <= self._left_to_us

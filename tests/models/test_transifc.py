@@ -55,7 +55,11 @@ def test_each_form_is_its_definition(form):
 
 
 def test_the_default_k_fits_any_size_and_a_given_one_must():
-    assert build("transifc_plus", img_size=96).factory_args["k"] == [30, 30, 30, 9]
+    # The stages have 576, 144, 36 and 9 tokens.
+    assert build("transifc_plus", img_size=96).factory_args["k"] == [30, 29, 8, 2]
+    for as_in_the_paper in ({"last_average": False}, {"reduce": "flatten"}):
+        assert build("transifc_plus", img_size=96, **as_in_the_paper).factory_args["k"] == [30, 30, 30, 9]
+    assert [build("transifc", img_size=side).ffa.k for side in (32, 224, 448)] == [1, 10, 30]
     small = torch.randn(2, 3, 32, 32)
     assert build("transifc", img_size=224)(small).shape == (2, 5)
     with pytest.raises(ValueError, match="exceed the 9 tokens of stage 3.*got 30"):

@@ -42,11 +42,17 @@ def test_the_backbones_rate_follows_the_size_of_its_weights():
     assert replace(recipe, backbone_lr=0.5).resolved_for(model).backbone_lr == 0.5
 
 
-@pytest.mark.parametrize(("features", "rate"), [(16, 3e-3), (512, 3e-3), (1472, 1e-3), (5888, 3e-4)])
-def test_the_heads_rate_falls_as_its_input_widens(features, rate):
-    model = build("transifc")
+@pytest.mark.parametrize(
+    ("method", "features", "rate"),
+    [
+        *(("transifc", *pair) for pair in [(16, 3e-3), (512, 3e-3), (1472, 1e-3), (5888, 3e-4)]),
+        *(("plain", *pair) for pair in [(16, 1e-2), (512, 8e-3), (2048, 2e-3)]),
+    ],
+)
+def test_the_heads_rate_falls_as_its_input_widens(method, features, rate):
+    model = build(method)
     model.num_features = features
-    assert default_recipe("transifc").make_optimizer(model).param_groups[-1]["lr"] == rate
+    assert default_recipe(method).make_optimizer(model).param_groups[-1]["lr"] == rate
 
 
 @pytest.mark.parametrize("change", [{"epochs": 0}, {"head_lr": -1}, {"optimizer": "lion"}, {"crop_pct": 0}])

@@ -71,6 +71,25 @@ def test_a_resumed_run_equals_an_unbroken_one(method, photos, tmp_path, monkeypa
 
 
 @exact_on_a_cpu
+@pytest.mark.parametrize("spelled_out", [{}, {"k": "auto", "head_lr": "auto"}])
+def test_a_run_resumes_under_the_defaults_that_it_began_with(spelled_out, photos, tmp_path, monkeypatch):
+    settings = {"method": "transifc", "epochs": 2, **tiny.settings("transifc"), **spelled_out}
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr("fgvc_layers.models.trans_ifc._TOKENS_FOR_EACH_KEPT", 1)
+        earlier_release.setattr("fgvc_layers.training.recipes._DEEPER_HEAD", (1.5, 1e-3))
+        train(photos, tmp_path / "unbroken", **settings)
+        sabotage(earlier_release, 2, lambda _: signal.default_int_handler(signal.SIGINT, None))
+        with pytest.raises(KeyboardInterrupt):
+            train(photos, tmp_path / "broken", **settings)
+    with pytest.raises(ValueError, match="k was"):
+        train(photos, tmp_path / "broken", resume=True, **settings | {"k": 2})
+    with pytest.raises(ValueError, match="img_size was"):
+        train(photos, tmp_path / "broken", resume=True, **settings | {"img_size": 32})
+    train(photos, tmp_path / "broken", resume=True, **settings)
+    assert_same_run(tmp_path / "unbroken", tmp_path / "broken")
+
+
+@exact_on_a_cpu
 def test_kill_9_between_any_two_writes_loses_nothing(photos, tmp_path):
     def worker(out, fatal_rename):
         command = [
