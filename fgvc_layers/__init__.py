@@ -12,6 +12,8 @@ from fgvc_layers.layers import (
 from fgvc_layers.models import from_official_pmg, load, plain, pmg, save, transifc, transifc_plus
 from fgvc_layers.training import MAPLoss, PredictStep, TrainStep, progressive_step
 
+__version__ = "0.3.0"
+
 __all__ = [
     "FFA",
     "HSFA",

@@ -9,14 +9,15 @@ from filelock import FileLock
 
 from benchmarks.accuracy.trial import run_trial
 from benchmarks.cases import describe_machine
+from fgvc_layers import __version__
 from fgvc_layers.workflow.splitting import digest_of
 
 
 def key_of(row, seed, photos):
-    """Changes with anything that the result depends on, the recipe's defaults included."""
+    """Changes with anything that the result depends on; the version stands for the factories' defaults."""
     settings = row.resolve()
     parts = row.method, row.variant, row.frozen, sorted(settings.model_args.items()), asdict(settings.recipe)
-    return digest_of((*parts, seed, photos.fingerprint, photos.classes, len(photos.train)))
+    return digest_of((__version__, *parts, seed, photos.fingerprint, photos.classes, len(photos.train)))
 
 
 def read_results(path):
