@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fgvc_layers.kernels.launching import launch
-from fgvc_layers.kernels.tiling import cdiv, fit, load_tile, span, split_program, tile_shape
+from fgvc_layers.kernels.tiling import cdiv, fit, load_tile, load_vector, span, split_program, tile_shape
 
 _SMALL_BLOCK_B, _SMALL_BLOCK_C = 16, 64
 
@@ -69,11 +69,6 @@ def spread_gradient(
 
 
 @triton.jit
-def _per_channel(values, c, channels):
-    return tl.load(values + c, mask=c < channels, other=0.0).to(tl.float32)
-
-
-@triton.jit
 def _pool_kernel(
     x, weight, place, extreme, means, squares, count, channels, stride_b, stride_n, stride_c,
     MOMENTS: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_C: tl.constexpr,
@@ -81,7 +76,7 @@ def _pool_kernel(
     """Each lane keeps its own running extreme and Welford moments; the lanes meet once, at the end."""
     b, block = split_program(tl.cdiv(channels, BLOCK_C))
     sample, c = x + b * stride_b, span(block * BLOCK_C, BLOCK_C)
-    scale = _per_channel(weight, c, channels)[None, :]
+    scale = load_vector(weight, c, channels)[None, :]
     direction = tl.where(scale > 0, 1.0, tl.where(scale < 0, -1.0, 0.0))
     best = tl.full((BLOCK_N, BLOCK_C), -float("inf"), tl.float32)
     best_n = tl.zeros((BLOCK_N, BLOCK_C), tl.int32)
@@ -137,11 +132,11 @@ def _normalise_kernel(
             variance += tl.sum(within / count + offset * offset, 0)
         variance /= batch
     else:
-        mean, variance = _per_channel(means, c, channels), _per_channel(squares, c, channels)
+        mean, variance = load_vector(means, c, channels), load_vector(squares, c, channels)
     tl.store(used_mean + c, mean, mask=c < channels)
     tl.store(used_variance + c, variance, mask=c < channels)
 
-    scale, shift = _per_channel(weight, c, channels), _per_channel(bias, c, channels)
+    scale, shift = load_vector(weight, c, channels), load_vector(bias, c, channels)
     for start in range(0, batch, BLOCK_B):
         b = span(start, BLOCK_B)
         values, inside = load_tile(extreme, b, c, batch, channels, channels, 1)
@@ -157,8 +152,8 @@ def _coefficient_kernel(
     eps, share, batch, channels, grad_stride_b, grad_stride_c, BLOCK_B: tl.constexpr, BLOCK_C: tl.constexpr,
 ):  # fmt: skip
     c = span(tl.program_id(0) * BLOCK_C, BLOCK_C)
-    inverse_std = tl.rsqrt(_per_channel(variance, c, channels) + eps)
-    scale = _per_channel(weight, c, channels) * inverse_std
+    inverse_std = tl.rsqrt(load_vector(variance, c, channels) + eps)
+    scale = load_vector(weight, c, channels) * inverse_std
     for_weight = tl.zeros((BLOCK_C,), tl.float32)
     for_bias = tl.zeros((BLOCK_C,), tl.float32)
     for start in range(0, batch, BLOCK_B):
@@ -187,13 +182,13 @@ def _spread_kernel(
     n, c = span(block // across * BLOCK_N, BLOCK_N), span(block % across * BLOCK_C, BLOCK_C)
     winner = tl.load(place + b * channels + c, mask=c < channels, other=0)
     result = tl.where(
-        n[:, None] == winner[None, :], _per_channel(spikes + b * channels, c, channels)[None, :], 0.0
+        n[:, None] == winner[None, :], load_vector(spikes + b * channels, c, channels)[None, :], 0.0
     )
     if LINE:
         tile, _ = load_tile(x + b * stride_b, n, c, count, channels, stride_n, stride_c)
-        tile -= _per_channel(mean, c, channels)[None, :]
+        tile -= load_vector(mean, c, channels)[None, :]
         result += (
-            tile * _per_channel(slope, c, channels)[None, :] + _per_channel(intercept, c, channels)[None, :]
+            tile * load_vector(slope, c, channels)[None, :] + load_vector(intercept, c, channels)[None, :]
         )
     target = grad_x + b * grad_stride_b + n[:, None] * grad_stride_n + c[None, :] * grad_stride_c
     tl.store(target, result, mask=(n < count)[:, None] & (c < channels)[None, :])

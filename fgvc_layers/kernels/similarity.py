@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fgvc_layers.kernels.launching import launch
-from fgvc_layers.kernels.tiling import cdiv, fit, load_tile, span, split_program
+from fgvc_layers.kernels.tiling import cdiv, fit, load_tile, load_vector, span, split_program
 
 # Tuned on an H100, where this is four programs for each multiprocessor.
 _PROGRAMS, _TILE_ELEMENTS, _ELEMENTS_A_WARP = 528, 4096, 1024
@@ -77,11 +77,6 @@ def _multiples(count, stride_b, stride_c, OF: tl.constexpr):
 
 
 @triton.jit
-def _first_token(sample, c, channels, stride_c):
-    return tl.load(sample + c * stride_c, mask=c < channels, other=0.0).to(tl.float32)
-
-
-@triton.jit
 def _sum_kernel(
     tokens, sums, parts, chunk, width, count, channels, stride_b, stride_n, stride_c,
     UNIT: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_C: tl.constexpr, MULTIPLE: tl.constexpr,
@@ -97,7 +92,7 @@ def _sum_kernel(
     total = tl.zeros((BLOCK_N, BLOCK_C), tl.float32)
     if not UNIT:
         origin, squares = (
-            _first_token(sample, c, channels, stride_c),
+            load_vector(sample, c, channels, stride_c),
             tl.zeros((BLOCK_N, BLOCK_C), tl.float32),
         )
     for step in tl.range(0, chunk, num_stages=STAGES):
@@ -134,7 +129,7 @@ def _score_kernel(
     mean = tl.sum(total, 0)
     if SCORE != "cosine":
         spread = tl.sum(squares, 0) - tl.sum(mean * mean, 0)
-        mean += _first_token(sample, c, channels, stride_c)
+        mean += load_vector(sample, c, channels, stride_c)
     if SCORE == "to mean":
         tl.store(sums + parts * width + c, mean, mask=(c < channels) & (part == 0))
         tl.store(sums + parts * width + channels, spread, mask=part == 0)

@@ -43,3 +43,9 @@ def load_tile(sample, n, c, count, channels, stride_n, stride_c):
     inside = (n < count)[:, None] & (c < channels)[None, :]
     tile = tl.load(sample + n[:, None] * stride_n + c[None, :] * stride_c, mask=inside, other=0.0)
     return tile.to(tl.float32), inside
+
+
+@triton.jit
+def load_vector(values, c, channels, stride_c=1):
+    """Channels `c` of a vector, or of a sample's first token, as float32 with zeros beyond its end."""
+    return tl.load(values + c * stride_c, mask=c < channels, other=0.0).to(tl.float32)
