@@ -58,7 +58,9 @@ def cells(forms, columns):
         for f in ("ours", "paper")
         if "peak_bytes" in forms.get(f, {})
     )
-    return [*times, ratios, f"{forms['ours']['spread']:.0%}", peaks]
+    compiled = forms.get("ours, compile=True")
+    first_call = f"{compiled['first_call']:.0f}" if compiled else "-"
+    return [*times, ratios, f"{forms['ours']['spread']:.0%}", peaks, first_call]
 
 
 def column_order(form):
@@ -68,7 +70,7 @@ def column_order(form):
 def markdown(tables):
     for name, rows in tables.items():
         columns = sorted({form for forms in rows.values() for form in forms}, key=column_order)
-        header = ["input", *columns, "speed-up", "spread", "peak MiB"]
+        header = ["input", *columns, "speed-up", "spread", "peak MiB", "first call, s"]
         body = [[row, *cells(forms, columns)] for row, forms in rows.items()]
         filled = [column for column in zip(header, *body, strict=True) if set(column[1:]) != {"-"}]
         header, *body = zip(*filled, strict=True)
