@@ -42,11 +42,13 @@ def tables(epochs, max_img_size):
 
     def tuning(method, backbone, rate):
         start = {"backbone_lr": rate, "head_lr": 1e-3, "label_smoothing": 0.1, "schedule": "joint"}
+        start |= {"k": 30} if method == "transifc" else {}
         changes = [
             {},
             *({"backbone_lr": float(f"{rate * factor:.1g}")} for factor in (1 / 3, 3)),
             *({"head_lr": head} for head in (3e-3, 1e-2 if method == "plain" else 3e-4)),
             {"label_smoothing": 0},
+            *({"k": k} for k in (10, 20) if method == "transifc"),
             *({"schedule": schedule} for schedule in ("rotate", "paper") if method == "pmg"),
         ]
         for change in changes:

@@ -54,7 +54,7 @@ def train(
         method: "transifc", "transifc_plus", "pmg" or "plain".
         backbone: A timm name; by default the method's own.
         recipe: "default", "pmg_paper" or "transifc_paper". The last also builds that paper's literal model.
-        resume: Go on with the run in `out`, under the recipe that it began with; or start it.
+        resume: Go on with the run in `out`, under the defaults that it began with; or start it.
         compile: Compile and graph the steps; see `TrainStep`.
         precision: "bf16", "fp16" or "no"; "auto" is mixed precision on a GPU.
         grad_checkpointing: Recompute the backbone's activations, to save memory.
