@@ -8,8 +8,11 @@ from typing import NamedTuple
 import torch
 from cpuinfo import get_cpu_info
 
+from fgvc_layers.workflow.precision import has_fast_bf16
+
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
+HALF = torch.bfloat16 if has_fast_bf16(DEVICE) else None
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "uint8": torch.uint8}
 _CACHE_BYTES = (200 if ON_GPU else 64) * 2**20

@@ -8,7 +8,7 @@ from accelerate import Accelerator
 from PIL import Image
 
 from benchmarks.baselines import AuthorsPMG, authors_step, jigsaw_by_einops
-from benchmarks.cases import DEVICE, ON_GPU
+from benchmarks.cases import DEVICE, HALF, ON_GPU
 from fgvc_layers import PredictStep, TrainStep, pmg, transifc
 from fgvc_layers.training import PAPER_RECIPES, default_recipe
 from fgvc_layers.training.replay import Replay
@@ -18,7 +18,6 @@ from fgvc_layers.workflow.loop import Loop
 from fgvc_layers.workflow.splitting import read_training_data
 
 BATCH, CLASSES = 16 if ON_GPU else 2, 200
-HALF = torch.bfloat16 if ON_GPU else None
 SWIN = "swin_base_patch4_window12_384"
 WARM_UP = 12 if ON_GPU else 1  # "rotate" records three graphs
 
@@ -138,11 +137,8 @@ def test_an_epoch_with_decoding(measure, form, tmp_path):
             (tmp_path / split / str(number % 2)).mkdir(parents=True, exist_ok=True)
             photo.save(tmp_path / split / str(number % 2) / f"{number}.jpg", quality=95)
     model = transifc(backbone, 2, pretrained_backbone=False, img_size=side)
-    accelerator = Accelerator(mixed_precision="bf16" if ON_GPU else "no")
     photos, recipe = read_training_data(tmp_path, seed=0), default_recipe("transifc")
-    loop = Loop(
-        accelerator, model, photos, recipe, seed=0, compile=ON_GPU, grad_checkpointing=False, workers=None
-    )
+    loop = Loop(Accelerator(), model, photos, recipe, 0, ON_GPU, HALF, grad_checkpointing=False, workers=None)
     images, labels = batch_of(16, side)
     images, labels = Normalise(model)(images), labels % 2
 

@@ -3,7 +3,7 @@
 import torch
 
 from benchmarks.baselines import AuthorsPMG, authors_step, jigsaw_by_einops, jigsaw_by_swaps
-from benchmarks.cases import DEVICE, ON_GPU
+from benchmarks.cases import DEVICE, HALF, ON_GPU
 from fgvc_layers import from_official_pmg
 from fgvc_layers.training.replay import DeviceRates, Replay
 from fgvc_layers.workflow.loop import Loop
@@ -30,7 +30,7 @@ class AuthorsLoop(Loop):
 
 
 class _Step:
-    """On a GPU, fully tuned: bf16, compiled whole, and replayed as a CUDA graph."""
+    """In our precision. On a GPU it is also compiled whole, and replayed as a CUDA graph."""
 
     def __init__(self, model, optimizer):
         self.model, self.optimizer = model, optimizer
@@ -42,9 +42,9 @@ class _Step:
 
     def __call__(self, *batch):
         if not ON_GPU:
-            return authors_step(self.model, self.optimizer, *batch, jigsaw_by_swaps)
+            return authors_step(self.model, self.optimizer, *batch, jigsaw_by_swaps, HALF)
         with self.rates:
             return self.replay(self._tuned, batch, variant=None)
 
     def _tuned(self, *batch):
-        return authors_step(self.model, self.optimizer, *batch, jigsaw_by_einops, torch.bfloat16)
+        return authors_step(self.model, self.optimizer, *batch, jigsaw_by_einops, HALF)

@@ -26,7 +26,7 @@ def write_table(name, found, photos):
     epochs = sorted({row.resolve().recipe.epochs for row, _ in found})
     caption = (
         f"{len(photos.classes)} classes, {len(photos.train):,} photos to train on and {len(photos.val):,} to "
-        f"score, {' or '.join(map(str, epochs))} epochs. {' and '.join(machines)}."
+        f"score, {' or '.join(map(str, epochs))} epochs in {' and '.join(machines)}."
     )
     text = table(list(cells), zip(*cells.values(), strict=True))
     write_section("accuracy.md", name, f"{text}\n\n{caption}")

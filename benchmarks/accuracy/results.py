@@ -8,7 +8,7 @@ import torch
 from filelock import FileLock
 
 from benchmarks.accuracy.trial import run_trial
-from benchmarks.cases import describe_machine
+from benchmarks.cases import HALF, describe_machine
 from fgvc_layers import __version__
 from fgvc_layers.workflow.splitting import digest_of
 
@@ -26,9 +26,10 @@ def read_results(path):
 
 
 def run_in_turn(trials, data, results, workers):
+    machine = f"{'bf16' if HALF else 'fp32'} on {describe_machine()}"
     for key, (row, seed, photos) in trials.items():
         scores = run_trial(row, seed, photos, data, results.with_suffix(".turn"), workers)
-        record = {"key": key, "row": row.label, "seed": seed, "machine": describe_machine(), **scores}
+        record = {"key": key, "row": row.label, "seed": seed, "machine": machine, **scores}
         with FileLock(results.with_suffix(".lock")), results.open("a", encoding="utf-8") as file:
             file.write(json.dumps(record) + "\n")
         print(f"{row.label}, seed {seed}: {scores['top1']:.1f}", flush=True)

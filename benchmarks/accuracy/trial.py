@@ -11,7 +11,7 @@ from filelock import FileLock
 from benchmarks.accuracy.authors import AuthorsLoop
 from benchmarks.accuracy.focus import BoxShare, RandomFFA
 from benchmarks.accuracy.frozen import run_frozen
-from benchmarks.cases import DEVICE, ON_GPU
+from benchmarks.cases import DEVICE, HALF, ON_GPU
 from fgvc_layers.models import PMG
 from fgvc_layers.training.update import autocast_to
 from fgvc_layers.workflow.batches import Normalise, Photos, make_loader
@@ -32,9 +32,16 @@ def run_trial(row, seed, photos, data, turn_file, workers):
         model.ffa = RandomFFA(model.ffa.k, reduce=model.ffa.reduce)
     if row.frozen:
         return run_frozen(model, recipe, photos, data)
-    accelerator = Accelerator(mixed_precision="bf16" if ON_GPU else "no", rng_types=[])
     loop = (AuthorsLoop if row.variant == "authors" else Loop)(
-        accelerator, model, photos, recipe, seed, ON_GPU, grad_checkpointing=False, workers=workers
+        Accelerator(rng_types=[]),
+        model,
+        photos,
+        recipe,
+        seed,
+        ON_GPU,
+        HALF,
+        grad_checkpointing=False,
+        workers=workers,
     )
 
     loss, seconds = loop.train_epoch(1), []  # compilation falls here, and needs no turn
@@ -59,7 +66,7 @@ def score(model, photos, data, workers):
     boxes = BoxShare(model, held_out, data)
     right = Counter()
     for images, labels in make_loader(held_out, 32, DEVICE, workers):
-        with autocast_to(torch.bfloat16 if ON_GPU else None, DEVICE):
+        with autocast_to(HALF, DEVICE):
             features = model.forward_features(normalise(images))
             outputs = {"top1": model.forward_head(features)}
             if isinstance(model, PMG):

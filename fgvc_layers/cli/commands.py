@@ -50,7 +50,7 @@ def train(
     seed: Annotated[int, Option(help="Decides the new weights, the order, the crops and any hold-out.")] = 0,
     resume: Annotated[bool, Option("--resume", help="Go on with the run in --out.")] = False,
     compile: Compile = False,
-    precision: Annotated[str, Option(help="bf16, fp16 or no; auto is mixed precision on a GPU.")] = "auto",
+    precision: Annotated[str, Option(help="bf16, fp16 or no; auto suits the hardware.")] = "auto",
     grad_checkpointing: Annotated[
         bool, Option("--grad-checkpointing", help="Trade time for memory.")
     ] = False,

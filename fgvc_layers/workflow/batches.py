@@ -121,10 +121,6 @@ def make_loader(
     )
 
 
-def has_fast_bf16() -> bool:
-    return torch.cuda.is_bf16_supported(including_emulation=False)
-
-
 class Normalise:
     """Turns a batch of bytes into the model's input, on the model's device."""
 

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from fgvc_layers.models import Classifier, load
 from fgvc_layers.models.probe import evaluating
 from fgvc_layers.training import PredictStep
-from fgvc_layers.workflow.batches import Normalise, Photos, has_fast_bf16, make_loader
+from fgvc_layers.workflow.batches import Normalise, Photos, make_loader
 from fgvc_layers.workflow.photos import StrPath, progress_bar
+from fgvc_layers.workflow.precision import has_fast_bf16
 
 ModelOrFolder = nn.Module | StrPath
 
@@ -37,7 +38,7 @@ def batched_logits(
     """The model's output for each batch of photos, as float32 on the CPU."""
     device = next(model.parameters()).device
     loader, normalise = make_loader(Photos(model, paths), batch_size, device), Normalise(model)
-    use_bf16 = device.type == "cuda" and has_fast_bf16()
+    use_bf16 = device.type == "cuda" and has_fast_bf16(device)
     step = PredictStep(model, compile=compile, autocast_dtype=torch.bfloat16 if use_bf16 else None)
     with evaluating(model):
         for images, _ in progress_bar(loader, "predicting"):

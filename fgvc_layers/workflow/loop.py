@@ -34,6 +34,7 @@ class Loop:
         recipe: Recipe,
         seed: int,
         compile: bool,
+        autocast_dtype: torch.dtype | None,
         grad_checkpointing: bool,
         workers: int | None,
     ) -> None:
@@ -47,7 +48,8 @@ class Loop:
                 f"each device needs a batch of 1 photo or more, and PMG of 2, got {batch_size}; "
                 "raise batch_size, or add photos"
             )
-        if compile and accelerator.scaler is not None:
+        self._scaler = torch.amp.GradScaler(device.type) if autocast_dtype == torch.float16 else None
+        if compile and self._scaler:
             raise ValueError(
                 "compile needs precision 'bf16' or 'no', got 'fp16', whose loss scaling waits on the host"
             )
@@ -62,9 +64,9 @@ class Loop:
         self._order = SeededShuffle(len(photos.train), seed)
         train_set = AugmentedPhotos(model, *photos.numbered(photos.train))
         val_set = Photos(model, *photos.numbered(photos.val))
-        self.wrapped, self.optimizer, self._train_loader, self._val_loader = accelerator.prepare(
+        self.optimizer = recipe.make_optimizer(model)
+        self.wrapped, self._train_loader, self._val_loader = accelerator.prepare(
             model,
-            recipe.make_optimizer(model),
             # A short last batch would upset BatchNorm; other photos are left over in each epoch.
             make_loader(train_set, batch_size, device, workers, sampler=self._order, drop_last=True),
             make_loader(val_set, recipe.batch_size, device, workers),
@@ -79,8 +81,11 @@ class Loop:
             jigsaw=recipe.jigsaw,
             criterion=recipe.make_criterion(),
             backward=self._backward,
+            autocast_dtype=autocast_dtype,
+            scaler=self._scaler,
+            max_grad_norm=recipe.max_grad_norm or None,
         )
-        self._predict_step = PredictStep(self.wrapped, compile=compile)
+        self._predict_step = PredictStep(self.wrapped, compile=compile, autocast_dtype=autocast_dtype)
 
     def run_epoch(self) -> Metrics:
         epoch, start = len(self.metrics) + 1, time.perf_counter()
@@ -90,11 +95,8 @@ class Loop:
         return {**metrics, "seconds": time.perf_counter() - start}
 
     def checkpoint(self) -> Checkpoint:
-        scaler = self.accelerator.scaler
-        optimizer = self.optimizer.state_dict()["state"]
-        return Checkpoint(
-            self.model.state_dict(), optimizer, scaler.state_dict() if scaler else {}, self.metrics
-        )
+        scaler = self._scaler.state_dict() if self._scaler else {}
+        return Checkpoint(self.model.state_dict(), self.optimizer.state_dict()["state"], scaler, self.metrics)
 
     def restore(self, checkpoint: Checkpoint) -> None:
         self.model.load_state_dict(checkpoint.model)
@@ -104,8 +106,8 @@ class Loop:
             for name, value in state.items():
                 if value.shape == parameter.shape:
                     state[name] = torch.empty_like(parameter).copy_(value)
-        if self.accelerator.scaler and checkpoint.scaler:
-            self.accelerator.scaler.load_state_dict(checkpoint.scaler)
+        if self._scaler and checkpoint.scaler:
+            self._scaler.load_state_dict(checkpoint.scaler)
         self.metrics = checkpoint.metrics
 
     def _backward(self, loss: Tensor) -> None:
@@ -114,8 +116,6 @@ class Loop:
         self.accelerator.backward(loss)
         for buffer, before in zip(self._recomputed, statistics, strict=True):
             buffer.copy_(before)
-        if self.recipe.max_grad_norm:
-            self.accelerator.clip_grad_norm_(self.model.parameters(), self.recipe.max_grad_norm)
 
     def train_epoch(self, epoch: int) -> float:
         """Train for an epoch, and return the mean over its batches of the updates' summed losses."""

@@ -12,12 +12,12 @@ import torch
 from accelerate import Accelerator, DataLoaderConfiguration, DistributedDataParallelKwargs
 from accelerate.utils import broadcast_object_list
 
-from fgvc_layers.functional.checks import check_choice, check_count
+from fgvc_layers.functional.checks import check_count
 from fgvc_layers.models import Classifier
 from fgvc_layers.models.backbone import look_up_backbone
-from fgvc_layers.workflow.batches import has_fast_bf16
 from fgvc_layers.workflow.loop import Loop
 from fgvc_layers.workflow.photos import StrPath
+from fgvc_layers.workflow.precision import autocast_dtype_for
 from fgvc_layers.workflow.run_folder import Metrics, RunFolder
 from fgvc_layers.workflow.settings import Settings
 from fgvc_layers.workflow.splitting import read_training_data
@@ -56,7 +56,7 @@ def train(
         recipe: "default", "pmg_paper" or "transifc_paper". The last also builds that paper's literal model.
         resume: Go on with the run in `out`, under the defaults that it began with; or start it.
         compile: Compile and graph the steps; see `TrainStep`.
-        precision: "bf16", "fp16" or "no"; "auto" is mixed precision on a GPU.
+        precision: "bf16", "fp16" or "no"; "auto" is mixed precision wherever the hardware has it.
         grad_checkpointing: Recompute the backbone's activations, to save memory.
         workers: Processes that decode photos; by default none on a CPU, and one a core beside a GPU.
         settings: Fields of `Recipe`, such as `epochs` and `batch_size`, and arguments of the
@@ -68,7 +68,8 @@ def train(
     if backbone:
         look_up_backbone(backbone)  # a mistyped name fails now, not after every photo has been read
     check_count("seed", seed, minimum=0)
-    accelerator = _make_accelerator(method, precision)
+    accelerator = _make_accelerator(method)
+    autocast_dtype = autocast_dtype_for(precision, accelerator.device)
     if accelerator.num_processes > 1:
         atexit.register(accelerator.state.destroy_process_group)  # not sooner: the caller may train again
     is_main = accelerator.is_main_process
@@ -79,7 +80,7 @@ def train(
 
     photos = read_training_data(data, seed, progress=is_main)
     model, plan = chosen.build(photos.classes, seed, recorded)
-    loop = Loop(accelerator, model, photos, plan, seed, compile, grad_checkpointing, workers)
+    loop = Loop(accelerator, model, photos, plan, seed, compile, autocast_dtype, grad_checkpointing, workers)
     record = {
         "method": method,
         **model.factory_args,
@@ -113,13 +114,10 @@ def train(
     return loop.metrics
 
 
-def _make_accelerator(method: str, precision: str) -> Accelerator:
-    check_choice("precision", precision, ("auto", "no", "bf16", "fp16"))
-    if precision == "auto":
-        precision = "no" if not torch.cuda.is_available() else "bf16" if has_fast_bf16() else "fp16"
+def _make_accelerator(method: str) -> Accelerator:
     return Accelerator(
         cpu=not torch.accelerator.is_available(),  # or CPU processes would each train alone
-        mixed_precision=precision,
+        mixed_precision="no",  # the steps see to it: accelerate allows a process only one precision
         dataloader_config=DataLoaderConfiguration(non_blocking=torch.cuda.is_available()),
         rng_types=[],
         kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=method == "pmg")],

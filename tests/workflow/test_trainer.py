@@ -49,6 +49,20 @@ def test_a_run_learns_and_opens(run):
     assert (run / "curves.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.parametrize("method", ["transifc", "pmg"])
+def test_one_process_trains_in_each_precision_in_turn(method, photos, tmp_path, monkeypatch):
+    def watch(running):
+        first = next(module for module in running.model.modules() if isinstance(module, torch.nn.Conv2d))
+        first.register_forward_hook(lambda _, __, output: seen.add(output.dtype))
+
+    sabotage(monkeypatch, 1, watch)
+    settings = {"method": method, "epochs": 1, "max_grad_norm": 1.0, **tiny.settings(method)}
+    for precision, dtype in {"no": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}.items():
+        seen = set()
+        train(photos, tmp_path / precision, precision=precision, **settings)
+        assert seen == {dtype}
+
+
 def test_a_class_missing_from_a_split_shifts_no_label(tmp_path):
     tiny.write_photos(tmp_path / "data" / "train", 8)
     tiny.write_photos(tmp_path / "data" / "val", 3, {"red": tiny.COLOURS["red"]}, seed=1)

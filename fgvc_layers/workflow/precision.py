@@ -1,0 +1,21 @@
+"""Which mixed precision a device trains in."""
+
+import torch
+
+from fgvc_layers.functional.checks import check_choice
+
+_DTYPES = {"no": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def has_fast_bf16(device: torch.device) -> bool:
+    """Where bfloat16 is only emulated, it is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
+def autocast_dtype_for(precision: str, device: torch.device) -> torch.dtype | None:
+    check_choice("precision", precision, ("auto", *_DTYPES))
+    if precision == "auto":
+        precision = "bf16" if has_fast_bf16(device) else "fp16" if device.type == "cuda" else "no"
+    return _DTYPES[precision]
