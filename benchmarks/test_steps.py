@@ -20,6 +20,10 @@ from fgvc_layers.workflow.splitting import read_training_data
 BATCH, CLASSES = 16 if ON_GPU else 2, 200
 SWIN = "swin_base_patch4_window12_384"
 WARM_UP = 12 if ON_GPU else 1  # "rotate" records three graphs
+# What `train` picks; on a CPU float32 too, which is all that many have.
+in_each_precision = pytest.mark.parametrize(
+    "half", [HALF] if ON_GPU else list(dict.fromkeys([None, HALF])), ids=str
+)
 
 
 def on_gpu(*forms):
@@ -39,10 +43,14 @@ def graphed(function):
     return lambda *inputs: replay(function, inputs, variant=None)
 
 
-def our_step(model, method, form):
+def training_row(model, half):
+    return f"{model}, batch {BATCH}, {'bf16' if half else 'fp32'}"
+
+
+def our_step(model, method, form, half):
     schedule = next((name for name in ("rotate", "joint") if name in form), "paper")
     optimizer = PAPER_RECIPES[f"{method}_paper"].make_optimizer(tuned(model))
-    return TrainStep(model, optimizer, compile="compile=True" in form, schedule=schedule, autocast_dtype=HALF)
+    return TrainStep(model, optimizer, compile="compile=True" in form, schedule=schedule, autocast_dtype=half)
 
 
 @pytest.mark.parametrize(
@@ -52,11 +60,12 @@ def our_step(model, method, form):
         *on_gpu("ours, compile=True", "ours, rotate, compile=True", "compiled", "compiled, graphed"),
     ],
 )
-def test_pmg_training(measure, form):
+@in_each_precision
+def test_pmg_training(measure, form, half):
     images, labels = batch_of(BATCH, 448)
     if form.startswith("ours"):
         step, images = (
-            our_step(pmg(num_classes=CLASSES, pretrained_backbone=False), "pmg", form),
+            our_step(pmg(num_classes=CLASSES, pretrained_backbone=False), "pmg", form, half),
             tuned(images),
         )
     else:
@@ -65,7 +74,7 @@ def test_pmg_training(measure, form):
             model, images, options = (
                 tuned(model),
                 tuned(images),
-                {"shuffle": jigsaw_by_einops, "autocast_dtype": HALF},
+                {"shuffle": jigsaw_by_einops, "autocast_dtype": half},
             )
         optimizer = model.make_optimizer()
         model = torch.compile(model) if "compiled" in form else model
@@ -74,29 +83,31 @@ def test_pmg_training(measure, form):
             return authors_step(model, optimizer, images, labels, **options)
 
         step = graphed(step) if "graphed" in form else step
-    row = f"PMG ResNet-50, 448 px, batch {BATCH}"
+    row = training_row("PMG ResNet-50, 448 px", half)
     measure("Training step", row, form, lambda x: step(x, labels), [images], layer=False, warm_up=WARM_UP)
 
 
 @pytest.mark.parametrize(
     "form", ["ours", "best", *on_gpu("ours, compile=True", "compiled", "compiled, graphed")]
 )
-def test_transifc_training(measure, form):
+@in_each_precision
+def test_transifc_training(measure, form, half):
     """The baselines are stock timm Swin-B, without TransIFC's layers."""
     images, labels = batch_of(BATCH, 384)
     if form.startswith("ours"):
-        step = our_step(transifc(SWIN, CLASSES, pretrained_backbone=False, img_size=384), "transifc", form)
+        model = transifc(SWIN, CLASSES, pretrained_backbone=False, img_size=384)
+        step = our_step(model, "transifc", form, half)
     else:
         model = tuned(timm.create_model(SWIN, num_classes=CLASSES))
         optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True, capturable="graphed" in form)
-        update = Update(optimizer, autocast_dtype=HALF)
+        update = Update(optimizer, autocast_dtype=half)
         model = torch.compile(model) if "compiled" in form else model
 
         def step(images, labels):
             return update(lambda: F.cross_entropy(model(images), labels), DEVICE)
 
         step = graphed(step) if "graphed" in form else step
-    row = f"TransIFC Swin-B, 384 px, batch {BATCH}"
+    row = training_row("TransIFC Swin-B, 384 px", half)
     measure(
         "Training step", row, form, lambda x: step(x, labels), [tuned(images)], layer=False, warm_up=WARM_UP
     )
@@ -108,9 +119,10 @@ def test_transifc_training(measure, form):
 @pytest.mark.parametrize("size", [1, 32 if ON_GPU else 4])
 def test_prediction(measure, size, form):
     images, _ = batch_of(size, 448)
+    half = HALF if ON_GPU else None  # as `predict` does
     if form.startswith("ours"):
         model = tuned(pmg(num_classes=CLASSES, pretrained_backbone=False)).eval()
-        step, images = PredictStep(model, compile="compile=True" in form, autocast_dtype=HALF), tuned(images)
+        step, images = PredictStep(model, compile="compile=True" in form, autocast_dtype=half), tuned(images)
     else:
         model = AuthorsPMG(CLASSES).to(DEVICE).eval()
         if form != "paper":
@@ -119,7 +131,7 @@ def test_prediction(measure, size, form):
 
         @torch.no_grad()
         def step(images):
-            with autocast_to(None if form == "paper" else HALF, DEVICE):
+            with autocast_to(None if form == "paper" else half, DEVICE):
                 return sum(model(images))
 
         step = graphed(step) if "graphed" in form else step
