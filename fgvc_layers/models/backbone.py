@@ -1,6 +1,6 @@
 """The one adapter between timm's networks and our heads."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import cycle, islice
 from typing import Any
 
@@ -96,6 +96,12 @@ class Backbone(nn.Module):
             if id(parameter) not in used:
                 parameter.requires_grad_(False)
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Backbone":
+        """Every move to another device comes through here."""
+        super()._apply(fn, recurse)
+        _fuse_window_attention(self.net)
+        return self
+
     def check_images(self, images: Tensor) -> None:
         check_tensor("images", images, "(B, C, H, W)")
         channels, height, width = self.input_size
@@ -164,10 +170,11 @@ def _create(name: str, drop_path_rate: float | str, **args: Any) -> tuple[Any, f
 
 
 def _fuse_window_attention(net: nn.Module) -> None:
-    """Have Swin follow timm's setting for fused attention, as ViTs do; timm leaves it off there."""
+    """Have Swin follow timm's setting for fused attention, as ViTs do, except on a CPU, which it slows."""
     for module in net.modules():
         if isinstance(module, WindowAttention) and use_fused_attn():
-            module.fused_attn = _UnlessExporting()  # type: ignore[misc, assignment]
+            on_cpu = module.relative_position_bias_table.is_cpu
+            module.fused_attn = False if on_cpu else _UnlessExporting()  # type: ignore[misc, assignment]
 
 
 class _UnlessExporting:

@@ -25,9 +25,21 @@ def test_swins_last_map_is_normalised_and_equals_stock_timms():
     name, args = BACKBONES["swin"]
     stock = timm.create_model(name, img_size=64, num_classes=0, **args).eval()
     stock.load_state_dict(adapter.net.state_dict())
-    assert adapter.net.layers[0].blocks[0].attn.fused_attn
     expected = stock.forward_features(images).permute(0, 3, 1, 2)
     torch.testing.assert_close(adapter(images)[-1], expected, rtol=1e-4, atol=1e-4)
+
+
+def test_swins_attention_is_fused_on_any_device_but_a_cpu(monkeypatch):
+    def fused(model):
+        return {bool(module.fused_attn) for module in model.modules() if hasattr(module, "fused_attn")}
+
+    model = build("transifc", "swin")
+    assert fused(model) == {False}
+    assert fused(model.to("meta")) == {True}
+    with monkeypatch.context() as patch:
+        patch.setattr("fgvc_layers.models.backbone.is_exporting", lambda: True)
+        assert fused(model) == {False}
+    assert fused(model.to_empty(device="cpu")) == {False}
 
 
 @pytest.mark.parametrize("backbone", ["efficientnet", "vit"])
