@@ -73,6 +73,7 @@ def tables(epochs, max_img_size):
         transifc("MAP loss", loss="map"),
     ]
     methods = ("plain", "transifc", "transifc_plus", "pmg")
+    shorter = sorted({epochs // 2, 2 * epochs // 3} - {1})  # the first epoch is never timed
     return {
         "methods": [
             row(f"`{method}`", method, *backbone)
@@ -97,7 +98,7 @@ def tables(epochs, max_img_size):
             timed("the authors' form", recipe="pmg_paper", variant="authors"),
             timed("`pmg_paper`", recipe="pmg_paper"),
             timed("the default"),
-            timed("the default, half the epochs", epochs=max(2, epochs // 2)),
+            *(timed(f"the default, for {fewer} epochs", epochs=fewer) for fewer in shorter),
         ],
         "tuning": [
             entry
