@@ -38,7 +38,7 @@ def fresh_compiler():
 
 @pytest.fixture
 def measure(benchmark, machine):
-    def measure(table, row, form, function, inputs, *, layer=True, warm_up=1, rounds=10 if ON_GPU else 3):
+    def measure(table, row, form, function, inputs, *, layer=True, warm_up=1, rounds=10 if ON_GPU else 5):
         """Time `function` on each of `inputs` in turn. A layer also gets its time in a CUDA graph."""
         benchmark.group = f"{table}: {row}"
         rotation = itertools.cycle(inputs)
