@@ -85,7 +85,7 @@ def tables(epochs, max_img_size):
             transifc("no position embedding", pos_embed="none"),
             transifc("sine position embedding", pos_embed="sine"),
             transifc("`transifc_paper`, at batch 16", recipe="transifc_paper", batch_size=16),
-            *(row(f"`{method}`", method, SWIN_T, 224) for method in methods[:2]),
+            *(row(f"`{method}`", method, SWIN_T, 224) for method in methods[:2] if max_img_size > 224),
         ],
         "frozen": [frozen(entry) for entry in branches],
         "pmg": [
