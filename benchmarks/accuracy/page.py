@@ -24,9 +24,10 @@ def write_table(name, found, photos):
     cells = {"model": [row.label for row, _ in found]} | {t: c for t, c in cells.items() if any(c)}
     machines = sorted({trial["machine"] for _, trials in found for trial in trials})
     epochs = sorted({row.resolve().recipe.epochs for row, _ in found})
+    length = f"{epochs[0]} to {epochs[-1]}" if len(epochs) > 1 else epochs[0]
     caption = (
         f"{len(photos.classes)} classes, {len(photos.train):,} photos to train on and {len(photos.val):,} to "
-        f"score, {' or '.join(map(str, epochs))} epochs in {' and '.join(machines)}."
+        f"score, {length} epochs in {' and '.join(machines)}."
     )
     text = table(list(cells), zip(*cells.values(), strict=True))
     write_section("accuracy.md", name, f"{text}\n\n{caption}")

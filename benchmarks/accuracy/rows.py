@@ -73,7 +73,7 @@ def tables(epochs, max_img_size):
         transifc("MAP loss", loss="map"),
     ]
     methods = ("plain", "transifc", "transifc_plus", "pmg")
-    shorter = sorted({epochs // 2, 2 * epochs // 3} - {1})  # the first epoch is never timed
+    shorter = sorted({epochs * sixths // 6 for sixths in (3, 4, 5)} - {1})  # the first epoch is never timed
     return {
         "methods": [
             row(f"`{method}`", method, *backbone)
