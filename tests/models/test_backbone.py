@@ -20,11 +20,15 @@ def test_a_vits_stages_are_spread_over_its_depth():
     assert build("pmg", "vit").backbone.stages == [3, 5, 7]
 
 
-def test_swins_last_map_is_normalised_and_equals_stock_timms():
+@pytest.mark.parametrize("fused", [False, True])
+def test_swins_last_map_is_normalised_and_equals_stock_timms(fused):
     adapter, images = build("pmg", "swin").backbone.eval(), torch.randn(2, 3, 64, 64)
     name, args = BACKBONES["swin"]
     stock = timm.create_model(name, img_size=64, num_classes=0, **args).eval()
     stock.load_state_dict(adapter.net.state_dict())
+    for module in adapter.modules():
+        if hasattr(module, "fused_attn"):
+            module.fused_attn = fused
     expected = stock.forward_features(images).permute(0, 3, 1, 2)
     torch.testing.assert_close(adapter(images)[-1], expected, rtol=1e-4, atol=1e-4)
 
