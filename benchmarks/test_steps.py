@@ -15,6 +15,7 @@ from fgvc_layers.training.replay import Replay
 from fgvc_layers.training.update import Update, autocast_to
 from fgvc_layers.workflow.batches import Normalise
 from fgvc_layers.workflow.loop import Loop
+from fgvc_layers.workflow.precision import prediction_dtype
 from fgvc_layers.workflow.splitting import read_training_data
 
 BATCH, CLASSES = 16 if ON_GPU else 2, 200
@@ -119,7 +120,7 @@ def test_transifc_training(measure, form, half):
 @pytest.mark.parametrize("size", [1, 32 if ON_GPU else 4])
 def test_prediction(measure, size, form):
     images, _ = batch_of(size, 448)
-    half = HALF if ON_GPU else None  # as `predict` does
+    half = prediction_dtype(DEVICE)
     if form.startswith("ours"):
         model = tuned(pmg(num_classes=CLASSES, pretrained_backbone=False)).eval()
         step, images = PredictStep(model, compile="compile=True" in form, autocast_dtype=half), tuned(images)

@@ -11,7 +11,7 @@ from fgvc_layers.models.probe import evaluating
 from fgvc_layers.training import PredictStep
 from fgvc_layers.workflow.batches import Normalise, Photos, make_loader
 from fgvc_layers.workflow.photos import StrPath, progress_bar
-from fgvc_layers.workflow.precision import has_fast_bf16
+from fgvc_layers.workflow.precision import prediction_dtype
 
 ModelOrFolder = nn.Module | StrPath
 
@@ -38,8 +38,7 @@ def batched_logits(
     """The model's output for each batch of photos, as float32 on the CPU."""
     device = next(model.parameters()).device
     loader, normalise = make_loader(Photos(model, paths), batch_size, device), Normalise(model)
-    use_bf16 = device.type == "cuda" and has_fast_bf16(device)
-    step = PredictStep(model, compile=compile, autocast_dtype=torch.bfloat16 if use_bf16 else None)
+    step = PredictStep(model, compile=compile, autocast_dtype=prediction_dtype(device))
     with evaluating(model):
         for images, _ in progress_bar(loader, "predicting"):
             yield step(normalise(images), **forward_options).float().cpu()

@@ -1,4 +1,4 @@
-"""Which mixed precision a device trains in."""
+"""Which mixed precision a device trains and predicts in."""
 
 import torch
 
@@ -19,3 +19,8 @@ def autocast_dtype_for(precision: str, device: torch.device) -> torch.dtype | No
     if precision == "auto":
         precision = "bf16" if has_fast_bf16(device) else "fp16" if device.type == "cuda" else "no"
     return _DTYPES[precision]
+
+
+def prediction_dtype(device: torch.device) -> torch.dtype | None:
+    """A CPU keeps float32, so that it agrees with an exported model."""
+    return torch.bfloat16 if device.type == "cuda" and has_fast_bf16(device) else None
