@@ -1,8 +1,8 @@
-"""Build every factory on one model of each timm family, and write the table of docs/backbones.md.
+"""Build every factory on one model of each timm family, and write results/backbones.md.
 
 python -m benchmarks.backbones
 
-It runs on the meta device, so it checks shapes and gradients' reach, and downloads nothing.
+It runs on the meta device, so it checks shapes, gradients' reach and the layers that `explain` hooks, and downloads nothing.
 """
 
 import re
@@ -10,9 +10,10 @@ import re
 import timm
 import torch
 
-from benchmarks.pages import write_section
-from fgvc_layers import plain, pmg, transifc
+from benchmarks.pages import table, write_page
+from fgvc_layers import focus, plain, pmg, transifc
 from fgvc_layers.models.probe import parameters_behind
+from fgvc_layers.workflow.activation_maps import recording
 
 _SMALL_FIRST = ("atto", "femto", "pico", "nano", "xxs", "tiny", "xs", "small", "b0", "18", "base")
 
@@ -27,10 +28,13 @@ def try_out(name):
     cfg = timm.get_pretrained_cfg(name)
     # Real arithmetic at a large native size would take minutes.
     size = cfg.input_size[1:] if torch.get_default_device().type == "meta" else (96, 96)
-    for factory in (plain, pmg, transifc):
-        model = factory(name, 2, pretrained_backbone=False, img_size=size)
-        used = parameters_behind(model(torch.zeros(2, 3, *size)))
+    for factory, zoom in ((plain, 1), (pmg, 1), (focus, 2), (transifc, 1)):
+        model = factory(name, 2, pretrained_backbone=False, img_size=[zoom * side for side in size])
+        with recording(model.stage_layers()) as outputs:
+            used = parameters_behind(model(torch.zeros(2, *model.input_size)))
         assert all(id(p) in used for p in model.parameters() if p.requires_grad), (name, factory.__name__)
+        for stage, layer in enumerate(model.stage_layers()):
+            assert model.as_map(outputs[layer], stage).ndim == 4, (name, factory.__name__)
     stages = zip(model.backbone.channels, model.backbone.sizes, strict=True)
     return f"{size[0]} px: " + ", ".join(f"{channels} x {height}²" for channels, (height, _) in stages)
 
@@ -54,12 +58,12 @@ def main():
     for family in timm.list_modules():
         if family != "registry":  # that one is ours
             name = representative(family)
-            rows.append(f"| {family} | `{name}` | {describe(name)} |")
-            print(rows[-1], flush=True)
-    working = sum("refused" not in row for row in rows)
-    table = [f"With timm {timm.__version__}, {working} of {len(rows)} families work.", ""]
-    table += ["| family | tried with | TransIFC's stages (channels x side²) |", "| --- | --- | --- |", *rows]
-    write_section("backbones.md", "table", "\n".join(table))
+            rows.append([family, f"`{name}`", describe(name)])
+            print(*rows[-1], flush=True)
+    working = sum(not row[2].startswith("refused") for row in rows)
+    summary = f"With timm {timm.__version__}, {working} of {len(rows)} families work."
+    header = ["family", "tried with", "TransIFC's stages (channels x side²)"]
+    write_page("backbones.md", "# Backbones", summary, table(header, rows))
 
 
 if __name__ == "__main__":

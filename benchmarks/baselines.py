@@ -69,6 +69,32 @@ def jigsaw_by_einops(images, grid):
     return rearrange(tiles, "b (y x) c h w -> b c (y h) (x w)", y=grid)
 
 
+def gem(maps, p):
+    return maps.float().clamp(min=1e-6).pow(p).mean((2, 3)).pow(1 / p)
+
+
+def covariance_root(maps, project, steps=10):
+    """iSQRT-COV, as it is usually written."""
+    x = project(maps.flatten(2).mT).float()
+    x = x - x.mean(1, keepdim=True)
+    covariance = x.mT @ x / x.shape[1]
+    norm = torch.linalg.matrix_norm(covariance, keepdim=True)
+    identity = torch.eye(x.shape[2], device=x.device)
+    root, inverse_root = covariance / norm, identity
+    for _ in range(steps):
+        correction = 0.5 * (3 * identity - inverse_root @ root)
+        root, inverse_root = root @ correction, correction @ inverse_root
+    rows, columns = torch.triu_indices(*identity.shape, device=x.device)
+    return (root * norm.sqrt())[:, rows, columns]
+
+
+def crop_by_grid_sample(images, boxes, size):
+    scale, centre = boxes[:, 2:] - boxes[:, :2], boxes[:, 2:] + boxes[:, :2] - 1
+    theta = torch.cat([torch.diag_embed(scale), centre[:, :, None]], dim=2)
+    grid = F.affine_grid(theta, (*images.shape[:2], size, size), align_corners=False)
+    return F.grid_sample(images.float(), grid, padding_mode="border", align_corners=False)
+
+
 class _ConvNormRelu(nn.Module):
     def __init__(self, inputs, outputs, size):
         super().__init__()

@@ -94,3 +94,12 @@ HSFA = _cases(
     [(16, 128, 112, "fp32", "NCHW"), (16, 128, 112, "bf16", "NHWC"), (1, 128, 112, "fp32", "NHWC")],
     on_gpu=[(64, 128, 112, "bf16", "NHWC")],
 )
+# The last stages of DINOv2-S at 224 px, ResNet-50 at 448 px, and ConvNeXt-T at 224 px.
+POOL = _cases(
+    [(16, 384, 16, "bf16", "NHWC"), (16, 2048, 14, "fp32", "NCHW"), (1, 768, 7, "fp32", "NHWC")],
+    on_gpu=[(64, 2048, 14, "bf16", "NHWC")],
+)
+CROP = _cases(
+    [(16, 3, 448, "fp32", "NHWC"), (16, 3, 448, "fp32", "NCHW"), (1, 3, 448, "fp32", "NCHW")],
+    on_gpu=[(64, 3, 448, "fp32", "NHWC")],
+)

@@ -1,9 +1,8 @@
-"""Writing generated tables into the docs."""
+"""Writing generated tables."""
 
-import re
 from pathlib import Path
 
-DOCS = Path(__file__).parents[1] / "docs"
+RESULTS = Path(__file__).parent / "results"
 
 
 def table(header, rows):
@@ -11,15 +10,5 @@ def table(header, rows):
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def write_section(page, name, text):
-    """Replace what stands between `<!-- name -->` and `<!-- /name -->`."""
-    opening, closing, path = f"<!-- {name} -->", f"<!-- /{name} -->", DOCS / page
-    written, count = re.subn(
-        f"{opening}.*{closing}",
-        lambda _: f"{opening}\n{text}\n{closing}",
-        path.read_text(encoding="utf-8"),
-        flags=re.S,
-    )
-    if count != 1:
-        raise ValueError(f"{path} has no section {opening}")
-    path.write_text(written, encoding="utf-8")
+def write_page(name, *parts):
+    (RESULTS / name).write_text("\n\n".join(parts) + "\n", encoding="utf-8")

@@ -1,4 +1,4 @@
-"""Turn pytest-benchmark's results into the tables and the plot of docs/performance.md.
+"""Turn pytest-benchmark's results into results/speed-DEVICE.md.
 
 python -m benchmarks.report RESULTS.json...
 """
@@ -8,12 +8,9 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
-from matplotlib.figure import Figure
-
-from benchmarks.pages import DOCS, table, write_section
+from benchmarks.pages import table, write_page
 
 FLOORS = ("copy", "steps alone")
-GOAL = 2
 
 
 def read(entries):
@@ -32,10 +29,15 @@ def rivals(forms):
     }
 
 
-def speedup(forms, key="seconds"):
-    """The fastest alternative's time over ours, at our fastest that does the same work."""
-    ours = [forms[form][key] for form in ("ours", "ours, compile=True") if key in forms.get(form, {})]
-    others = [found[key] for found in rivals(forms).values() if key in found]
+def speedup(forms, key, compiled):
+    """The fastest alternative's time over ours: among eager forms, compiled ones, or for None all."""
+    ours, others = (
+        [found[key] for form, found in side.items() if key in found and compiled in (None, "compile" in form)]
+        for side in (
+            {form: forms[form] for form in ("ours", "ours, compile=True") if form in forms},
+            rivals(forms),
+        )
+    )
     return min(others) / min(ours) if ours and others else None
 
 
@@ -52,7 +54,10 @@ def cells(forms, columns):
         joined(milliseconds(forms[form][key]) for key in keys if key in forms.get(form, {}))
         for form in columns
     ]
-    ratios = joined(f"**{ratio:.2f}x**" for key in keys if (ratio := speedup(forms, key)))
+    ratios = [
+        joined(f"**{ratio:.2f}x**" for key in keys if (ratio := speedup(forms, key, compiled)))
+        for compiled in (False, True, None)
+    ]
     peaks = joined(
         f"{forms[f]['peak_bytes'] / 2**20:,.1f}"
         for f in ("ours", "paper")
@@ -60,7 +65,7 @@ def cells(forms, columns):
     )
     compiled = forms.get("ours, compile=True")
     first_call = f"{compiled['first_call']:.0f}" if compiled else "-"
-    return [*times, ratios, f"{forms['ours']['spread']:.0%}", peaks, first_call]
+    return [*times, *ratios, f"{forms['ours']['spread']:.0%}", peaks, first_call]
 
 
 def column_order(form):
@@ -70,26 +75,20 @@ def column_order(form):
 def markdown(tables):
     for name, rows in tables.items():
         columns = sorted({form for forms in rows.values() for form in forms}, key=column_order)
-        header = ["input", *columns, "speed-up", "spread", "peak MiB", "first call, s"]
+        header = [
+            "input",
+            *columns,
+            "vs eager",
+            "vs compiled",
+            "vs all",
+            "spread",
+            "peak MiB",
+            "first call, s",
+        ]
         body = [[row, *cells(forms, columns)] for row, forms in rows.items()]
         filled = [column for column in zip(header, *body, strict=True) if set(column[1:]) != {"-"}]
         header, *body = zip(*filled, strict=True)
-        yield f"### {name}\n\n{table(header, body)}"
-
-
-def plot(tables, title, path):
-    figure = Figure(figsize=(8, 3.6), layout="constrained")
-    axes = figure.subplots()
-    ratios = {name: list(filter(None, map(speedup, rows.values()))) for name, rows in tables.items()}
-    for name, values in filter(lambda item: item[1], ratios.items()):
-        axes.plot(values, [name] * len(values), "o", color="tab:blue", alpha=0.6)
-    axes.axvline(1, color="black", linewidth=1)
-    axes.axvline(GOAL, color="grey", linestyle="--", linewidth=1)
-    axes.set_xscale("log", base=2)
-    axes.xaxis.set_major_formatter("{x:g}x")
-    axes.invert_yaxis()
-    axes.set(title=title, xlabel="speed-up over the fastest alternative, a dot for each row")
-    figure.savefig(path, dpi=100)
+        yield f"## {name}\n\n{table(header, body)}"
 
 
 def main(paths):
@@ -99,9 +98,8 @@ def main(paths):
     # Whole steps come first, then the layers, then their growth.
     tables = read(sorted(entries, key=lambda entry: entry["fullname"].split("::")[0], reverse=True))
     device, description = machine["device"], machine["description"]
-    plot(tables, description.split(";")[0], DOCS / f"speedups-{device}.png")
-    parts = [f"{description}.", f"![Speed-ups](speedups-{device}.png)", *markdown(tables)]
-    write_section("performance.md", device, "\n\n".join(parts))
+    note = f"{description}. Milliseconds; docs/performance.md has the method."
+    write_page(f"speed-{device}.md", "# Speed", note, *markdown(tables))
 
 
 if __name__ == "__main__":

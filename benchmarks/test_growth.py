@@ -1,12 +1,11 @@
 """Time and memory at the usual size and at ten times it, which should take about ten times each."""
 
 import pytest
-import torch
 
 from benchmarks.cases import DEVICE, Case
 from benchmarks.test_layers import choose
 from fgvc_layers import FFA, HSFA, JigsawShuffle
-from fgvc_layers.layers.stage_head import norm_and_pool
+from fgvc_layers.layers.norm_relu_max import NormBeforeMax, relu_max
 
 
 @pytest.mark.parametrize("larger", [False, True])
@@ -22,12 +21,12 @@ from fgvc_layers.layers.stage_head import norm_and_pool
     ],
 )
 def test_growth(measure, name, channels, sides, larger):
-    norm, hsfa = torch.nn.BatchNorm2d(channels, device=DEVICE), HSFA()
+    norm, hsfa = NormBeforeMax(channels, device=DEVICE), HSFA()
     layers = {
         **{f"FFA, {scorer}": FFA(30, scorer) for scorer in ("cosine", "distance", "l2")},
         "JigsawShuffle": JigsawShuffle(8),
         "HSFA": lambda x: hsfa([x]),
-        "BN, ReLU, max": lambda x: norm_and_pool(x, norm),
+        "BN, ReLU, max": lambda x: relu_max(norm(x)),
     }
     case = Case(16 if DEVICE.type == "cuda" else 2, channels, sides[larger], "fp32", "NHWC")
     function = choose("ours", backward=False, ours=layers[name])

@@ -1,5 +1,7 @@
 """Each layer beside the paper's form, the best PyTorch form, that form compiled, and a copy of its input."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,10 +9,10 @@ from kornia.augmentation import RandomJigsaw
 
 from benchmarks import baselines, cases
 from benchmarks.cases import DEVICE, ON_GPU
-from fgvc_layers import FFA, HSFA, JigsawShuffle
-from fgvc_layers.layers.stage_head import norm_and_pool
+from fgvc_layers import FFA, HSFA, CovariancePool, FocusCrop, GeMPool, JigsawShuffle
+from fgvc_layers.layers.norm_relu_max import NormBeforeMax, relu_max
 
-FORMS = ["ours", "paper", "best", "compiled", "copy"]
+FORMS = ["ours", "ours, compile=True", "paper", "best", "compiled", "copy"]
 SCORERS = {
     "cosine": (baselines.cosine_matrix, baselines.cosine_linear),
     "distance": (baselines.distance_matrix, baselines.distance_linear),
@@ -91,17 +93,18 @@ def test_jigsaw(measure, case, backward, form):
     measure("JigsawShuffle", row(case, backward), form, function, case.inputs(backward))
 
 
-@pytest.mark.parametrize("form", [*FORMS, *["ours, compile=True"] * ON_GPU])
+@pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("case", cases.HEAD, ids=str)
 @pytest.mark.parametrize("backward", [False, True])
 def test_stage_head_tail(measure, backward, case, form):
     """The head's convolutions are the same in every form, so these rows start after them."""
-    norm = torch.nn.BatchNorm2d(case.channels, device=DEVICE).train(backward)
+    norm = (NormBeforeMax if form.startswith("ours") else torch.nn.BatchNorm2d)(case.channels, device=DEVICE)
+    norm.train(backward)
     function = choose(
         form,
         backward,
         parameters=list(norm.parameters()),
-        ours=lambda x: norm_and_pool(x, norm),
+        ours=lambda x: relu_max(norm(x)),
         paper=lambda x: F.max_pool2d(norm(x).relu_(), case.side),
         best=lambda x: norm(x).flatten(2).max(2).values.relu() if backward else norm(x).amax((2, 3)).relu(),
     )
@@ -123,3 +126,33 @@ def test_hsfa(measure, backward, case, form):
         best=lambda maps: torch.cat([x.amax((2, 3)) for x in maps], 1),
     )
     measure("HSFA", row(case, backward), form, function, [list(maps) for maps in zip(*stages, strict=False)])
+
+
+@pytest.mark.parametrize("form", [form for form in FORMS if form != "paper"])
+@pytest.mark.parametrize("case", cases.POOL, ids=str)
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("name", ["GeMPool", "CovariancePool"])
+def test_pool(measure, name, backward, case, form):
+    inputs = case.inputs(backward)
+    if name == "GeMPool":
+        layer = GeMPool().to(DEVICE)
+        best = partial(baselines.gem, p=layer.p)
+    else:
+        layer = CovariancePool(case.channels).to(inputs[0])
+        best = partial(baselines.covariance_root, project=layer.project)
+    function = choose(form, backward, parameters=list(layer.parameters()), ours=layer, best=best)
+    measure(name, row(case, backward), form, function, inputs)
+
+
+@pytest.mark.parametrize("form", [form for form in FORMS if form != "paper"])
+@pytest.mark.parametrize("case", cases.CROP, ids=str)
+def test_focus_crop(measure, case, form):
+    """Every form finds its boxes by our rule."""
+    layer, scores = FocusCrop(case.side // 2), torch.randn(case.batch, 16, 16, device=DEVICE) ** 3
+    function = choose(
+        form,
+        False,
+        ours=lambda images: layer(images, scores),
+        best=lambda images: baselines.crop_by_grid_sample(images, layer.boxes(scores), case.side // 2),
+    )
+    measure("FocusCrop", row(case, False), form, function, case.inputs())

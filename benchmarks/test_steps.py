@@ -1,10 +1,12 @@
 """Whole steps. A CPU takes smaller batches, and leaves out the forms that compile a whole model."""
 
+from dataclasses import replace
+
 import pytest
 import timm
 import torch
 import torch.nn.functional as F
-from accelerate import Accelerator
+from accelerate import PartialState
 from PIL import Image
 
 from benchmarks.baselines import AuthorsPMG, authors_step, jigsaw_by_einops
@@ -13,10 +15,11 @@ from fgvc_layers import PredictStep, TrainStep, pmg, transifc
 from fgvc_layers.training import PAPER_RECIPES, default_recipe
 from fgvc_layers.training.replay import Replay
 from fgvc_layers.training.update import Update, autocast_to
-from fgvc_layers.workflow.batches import Normalise
-from fgvc_layers.workflow.loop import Loop
+from fgvc_layers.workflow.data.datasets import open_dataset
+from fgvc_layers.workflow.data.loaders import Normalise
+from fgvc_layers.workflow.data.splits import split_dataset
 from fgvc_layers.workflow.precision import prediction_dtype
-from fgvc_layers.workflow.splitting import read_training_data
+from fgvc_layers.workflow.train.loop import Loop, Machine
 
 BATCH, CLASSES = 16 if ON_GPU else 2, 200
 SWIN = "swin_base_patch4_window12_384"
@@ -105,7 +108,7 @@ def test_transifc_training(measure, form, half):
         model = torch.compile(model) if "compiled" in form else model
 
         def step(images, labels):
-            return update(lambda: F.cross_entropy(model(images), labels), DEVICE)
+            return update((F.cross_entropy(model(x), labels) for x in [images]), DEVICE)[0]
 
         step = graphed(step) if "graphed" in form else step
     row = training_row("TransIFC Swin-B, 384 px", half)
@@ -150,16 +153,20 @@ def test_an_epoch_with_decoding(measure, form, tmp_path):
             (tmp_path / split / str(number % 2)).mkdir(parents=True, exist_ok=True)
             photo.save(tmp_path / split / str(number % 2) / f"{number}.jpg", quality=95)
     model = transifc(backbone, 2, pretrained_backbone=False, img_size=side)
-    photos, recipe = read_training_data(tmp_path, seed=0), default_recipe("transifc")
-    loop = Loop(Accelerator(), model, photos, recipe, 0, ON_GPU, HALF, grad_checkpointing=False, workers=None)
+    recipe = replace(default_recipe("transifc"), batch_size=16).resolved_for(model)
+    loop = Loop(
+        tuned(model),
+        split_dataset(open_dataset(tmp_path), 0),
+        recipe,
+        0,
+        Machine(PartialState(), HALF, ON_GPU),
+    )
     images, labels = batch_of(16, side)
     images, labels = Normalise(model)(images), labels % 2
 
     def epoch(_):
         return (
-            loop.train_epoch(1)
-            if form == "ours"
-            else [loop._train_step(images, labels) for _ in range(steps)]
+            loop.train_epoch(1) if form == "ours" else [loop.train_step(images, labels) for _ in range(steps)]
         )
 
     row = f"TransIFC {backbone}, {side} px, {steps} batches of 16 JPEGs of 500 x 375"

@@ -4,32 +4,54 @@ from fgvc_layers import functional
 from fgvc_layers.layers import (
     FFA,
     HSFA,
+    CovariancePool,
     FeatureFocusingAggregation,
+    FocusCrop,
+    GeMPool,
     HierarchicalStageAggregation,
     JigsawShuffle,
     PMGStageHead,
 )
-from fgvc_layers.models import from_official_pmg, load, plain, pmg, save, transifc, transifc_plus
+from fgvc_layers.models import (
+    Backbone,
+    Classifier,
+    focus,
+    from_official_pmg,
+    load,
+    plain,
+    pmg,
+    register,
+    save,
+    transifc,
+    transifc_plus,
+)
 from fgvc_layers.training import MAPLoss, PredictStep, TrainStep, progressive_step
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "FFA",
     "HSFA",
+    "Backbone",
+    "Classifier",
+    "CovariancePool",
     "FeatureFocusingAggregation",
+    "FocusCrop",
+    "GeMPool",
     "HierarchicalStageAggregation",
     "JigsawShuffle",
     "MAPLoss",
     "PMGStageHead",
     "PredictStep",
     "TrainStep",
+    "focus",
     "from_official_pmg",
     "functional",
     "load",
     "plain",
     "pmg",
     "progressive_step",
+    "register",
     "save",
     "transifc",
     "transifc_plus",

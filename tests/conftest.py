@@ -11,6 +11,7 @@ if not HAS_CUDA:
 
 # timm imports Triton, which reads that variable.
 from fgvc_layers.functional import dispatch  # noqa: E402
+from fgvc_layers.models import METHODS  # noqa: E402
 from fgvc_layers.workflow import train  # noqa: E402
 from tests import tiny  # noqa: E402
 
@@ -49,14 +50,23 @@ def seeded():
 
 
 @pytest.fixture(autouse=True)
-def small_maps_are_fused_too(monkeypatch):
-    monkeypatch.setattr(dispatch, "LAUNCH_BOUND_ELEMENTS", 0)
+def receipts_stay_out_of_the_home_folder(monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path_factory.getbasetemp() / "torch"))
+
+
+@pytest.fixture(autouse=True)
+def methods_of_a_test_are_forgotten():
+    before = dict(METHODS)
+    yield
+    METHODS.clear()
+    METHODS.update(before)
 
 
 @pytest.fixture
 def launches(monkeypatch):
-    """The names of the kernel launchers called. Without a GPU, CPU tensors go to the interpreter."""
+    """The names of the kernel launchers called, on inputs of any size. Without a GPU, in the interpreter."""
     pytest.importorskip("triton")
+    monkeypatch.setattr(dispatch, "LAUNCH_BOUND_ELEMENTS", 0)
     if not HAS_CUDA:
         monkeypatch.setattr(dispatch, "runs_triton", lambda device: True)
     called = []
@@ -94,5 +104,5 @@ def photos(tmp_path_factory):
 def run(photos, tmp_path_factory):
     """A TransIFC run that has learned `photos`. Read only."""
     folder = tmp_path_factory.mktemp("run")
-    train(photos, folder, epochs=8, batch_size=6, backbone_lr=3e-3, k=2, **tiny.settings("transifc"))
+    train(photos, folder, method="transifc", epochs=2, batch_size=6, k=2, **tiny.settings("transifc"))
     return folder

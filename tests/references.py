@@ -52,7 +52,8 @@ def jigsaw(images, grid, permutation):
 
 
 def norm_relu_max(x, norm):
-    return torch.nn.functional.max_pool2d(norm(x).relu(), x.shape[2:]).flatten(1)
+    normalised = torch.nn.BatchNorm2d.forward(norm, x) if isinstance(norm, torch.nn.BatchNorm2d) else norm(x)
+    return torch.nn.functional.max_pool2d(normalised.relu(), x.shape[2:]).flatten(1)
 
 
 def assert_near(actual, expected, tolerance):

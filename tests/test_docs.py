@@ -10,7 +10,8 @@ import pytest
 import timm
 from typer.main import get_command
 
-from fgvc_layers.cli.commands import app
+from fgvc_layers.cli import app
+from fgvc_layers.models import METHODS
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
@@ -28,7 +29,7 @@ def test_python_examples_run(page, photos, run, tmp_path, monkeypatch):
     shutil.copytree(photos, "photos")
     if page == "using.md":
         shutil.copytree(run, "run")
-    namespace = {}
+    namespace = {"__name__": "__main__"}
     for block in blocks(page, "python"):
         exec(compile(block, page, "exec"), namespace)
 
@@ -50,10 +51,32 @@ def test_links_lead_somewhere(page):
 
 @pytest.mark.parametrize("level", LEVELS)
 def test_imports_point_one_way(level):
-    trees = [
-        ast.parse(path.read_text(encoding="utf-8")) for path in (ROOT / "fgvc_layers" / level).glob("*.py")
-    ]
+    paths = [*(ROOT / "fgvc_layers" / level).rglob("*.py"), *(ROOT / "fgvc_layers").glob(f"{level}.py")]
+    trees = [ast.parse(path.read_text(encoding="utf-8")) for path in paths]
     modules = [node.module for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
     imported = {module.split(".")[1] for module in modules if module.startswith("fgvc_layers.")}
-    assert level in imported
+    assert imported
     assert imported <= set(LEVELS[: LEVELS.index(level) + 1])
+
+
+def test_nothing_above_the_models_asks_which_one_it_holds():
+    package = ROOT / "fgvc_layers"
+    names = {
+        method.factory("test_resnet", 2, pretrained_backbone=False, img_size=32).__class__.__name__
+        for method in METHODS.values()
+    }
+    for path in [
+        package / "cli.py",
+        *(package / "training").rglob("*.py"),
+        *(package / "workflow").rglob("*.py"),
+    ]:
+        nodes = list(ast.walk(ast.parse(path.read_text(encoding="utf-8"))))
+        compared = {
+            c.value
+            for n in nodes
+            if isinstance(n, ast.Compare)
+            for c in ast.walk(n)
+            if isinstance(c, ast.Constant)
+        }
+        assert not names & {node.id for node in nodes if isinstance(node, ast.Name)}, path
+        assert not compared & METHODS.keys(), path

@@ -5,9 +5,11 @@ import pytest
 import timm
 from PIL import Image
 
-from fgvc_layers.models import FACTORIES
+from fgvc_layers.models import METHODS as REGISTERED
+from fgvc_layers.workflow.data.datasets import open_dataset
+from fgvc_layers.workflow.data.splits import split_dataset
 
-METHODS = list(FACTORIES)
+METHODS = list(REGISTERED)
 BACKBONES = {
     "resnet": ("test_resnet", {}),
     "convnext": ("test_convnext", {}),
@@ -42,7 +44,9 @@ def require_vgg():
 def build(method, backbone="resnet", num_classes=5, img_size=64, **options):
     if backbone == "vgg":
         require_vgg()
-    return FACTORIES[method](num_classes=num_classes, **settings(method, backbone, img_size) | options)
+    return REGISTERED[method].factory(
+        num_classes=num_classes, **settings(method, backbone, img_size) | options
+    )
 
 
 def write_photos(folder, count, colours=COLOURS, seed=0):
@@ -54,3 +58,19 @@ def write_photos(folder, count, colours=COLOURS, seed=0):
             pixels = rng.integers(-40, 40, (40, 48, 3)) + colour
             Image.fromarray(pixels.astype(np.uint8)).save(folder / name / f"{number}.png")
     return folder
+
+
+def split(data, seed=0, **options):
+    return split_dataset(open_dataset(data), seed, **options)
+
+
+def scene(seed, size=(96, 72)):
+    """A smooth picture that resembles no other seed's."""
+    coarse = np.random.default_rng(seed).integers(30, 220, (5, 6, 3)).astype(np.uint8)
+    return Image.fromarray(coarse).resize(size, Image.Resampling.BICUBIC)
+
+
+def write(picture, path):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    picture.save(path)
+    return path

@@ -51,3 +51,12 @@ def check_tensor(name: str, value: object, *layouts: str, floating: bool = True)
         )
     if floating and not value.is_floating_point():
         raise TypeError(f"{name} must be floating point, got {value.dtype}; convert it with .float()")
+
+
+def check_channels(x: Tensor, axis: int, in_channels: int) -> Tensor:
+    if x.shape[axis] != in_channels:
+        raise ValueError(
+            f"input must have {in_channels} channels, got {x.shape[axis]}; match in_channels, "
+            "or give the map's layout as input_fmt"
+        )
+    return x

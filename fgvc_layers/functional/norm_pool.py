@@ -7,10 +7,10 @@ the scale is positive and the smallest where it is negative, and normalise only 
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from fgvc_layers.functional.dispatch import operator, twin_of
+from fgvc_layers.functional.dispatch import as_operator, with_kernel
 from fgvc_layers.functional.layout import as_tokens, sample_groups, working_dtype
 from fgvc_layers.functional.pooling import max_and_place
 
@@ -25,11 +25,11 @@ def norm_relu_max(
 
     Also returns the mean and the biased variance that were used.
     """
-    pooled, mean, variance = _NormReluMax.apply(as_tokens(x, "NCHW"), weight, bias, mean, variance, eps)
+    pooled, mean, variance = _NormReluMax.apply(as_tokens(x), weight, bias, mean, variance, eps)
     return pooled, mean, variance
 
 
-@twin_of("norm_pool")
+@with_kernel("norm_pool")
 def pool_then_normalise(
     x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor | None, variance: Tensor | None, eps: float
 ) -> Forward:
@@ -53,7 +53,7 @@ def _moments(groups: list[Tensor], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     parts = []
     for group in groups:
         group = group.to(dtype)
-        if group.stride(2) == 1:  # BatchNorm's own reduction is vectorised for this layout alone
+        if group.is_cpu and group.stride(2) == 1:  # BatchNorm's own reduction is vectorised for this alone
             mean, variance = torch.batch_norm_update_stats(group.flatten(0, 1), None, None, 0.0)
             parts.append(torch.stack([mean, variance])[:, None].expand(-1, len(group), -1))
         else:
@@ -65,7 +65,7 @@ def _moments(groups: list[Tensor], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return mean, variances.mean(0) + between
 
 
-@twin_of("norm_pool")
+@with_kernel("norm_pool")
 def spread_gradient(
     x: Tensor,
     grad: Tensor,
@@ -116,8 +116,8 @@ def _fake_backward(x: Tensor, *_: Any) -> Backward:
     return torch.empty_like(x), grad_weight, torch.empty_like(grad_weight)
 
 
-_forward = operator("norm_relu_max", fake=_fake_forward)(pool_then_normalise)
-_backward = operator("norm_relu_max_backward", fake=_fake_backward)(spread_gradient)
+_forward = as_operator("norm_relu_max", pool_then_normalise, fake=_fake_forward)
+_backward = as_operator("norm_relu_max_backward", spread_gradient, fake=_fake_backward)
 
 
 class _NormReluMax(torch.autograd.Function):
@@ -133,15 +133,23 @@ class _NormReluMax(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor, Tensor]:
         ctx.eps, ctx.batch_statistics = eps, mean is None
         pooled, place, standardised, mean, variance = _forward(x, weight, bias, mean, variance, eps)
-        ctx.save_for_backward(x, pooled, place, standardised, weight, mean, variance)
+        ctx.save_for_backward(x, pooled, place, standardised, weight, bias, mean, variance)
         ctx.mark_non_differentiable(mean, variance)
         # A copy, so that the caller may change the result in place, as after a plain max pool.
         return pooled.clone(), mean, variance
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        x, pooled, place, standardised, weight, mean, variance = ctx.saved_tensors
+        x, pooled, place, standardised, weight, bias, mean, variance = ctx.saved_tensors
+        if torch.is_grad_enabled():  # a second derivative is coming, which only plain operations have
+            given = (
+                (None, None) if ctx.batch_statistics else (mean.to(weight.dtype), variance.to(weight.dtype))
+            )
+            inputs = [t if t.requires_grad else t.detach().requires_grad_() for t in (x, weight, bias)]
+            x, weight, bias = inputs
+            normalised = F.batch_norm(x.mT, *given, weight, bias, ctx.batch_statistics, eps=ctx.eps)
+            again = normalised.max(2).values.relu()
+            return *torch.autograd.grad(again, inputs, grad, create_graph=True), None, None, None
         grads = _backward(
             x, grad, pooled, place, standardised, weight, mean, variance, ctx.eps, ctx.batch_statistics
         )

@@ -1,11 +1,13 @@
-"""Max and average pooling of tokens and maps, each in its fastest exportable form."""
+"""Pooling of tokens and maps, each in its fastest exportable form."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fgvc_layers.functional.dispatch import is_exporting
-from fgvc_layers.functional.layout import as_tokens
+from fgvc_layers.functional.layout import as_tokens, sample_groups, working_dtype
+
+_GEM_FLOOR = 1e-6
 
 
 def max_and_place(tokens: Tensor) -> tuple[Tensor, Tensor]:
@@ -19,7 +21,7 @@ def max_and_place(tokens: Tensor) -> tuple[Tensor, Tensor]:
     return tokens.mT.max(2) if tokens.stride(1) == 1 else tokens.max(1)
 
 
-def global_pool(x: Tensor, pool: str, input_fmt: str) -> Tensor:
+def global_pool(x: Tensor, pool: str, input_fmt: str = "NCHW") -> Tensor:
     """Each channel's "max" or "avg" over tokens (B, N, C) or a map: (B, C)."""
     positions = (1,) if x.ndim == 3 else (2, 3) if input_fmt == "NCHW" else (1, 2)
     if pool == "avg":
@@ -28,7 +30,7 @@ def global_pool(x: Tensor, pool: str, input_fmt: str) -> Tensor:
     needs_gradient = x.requires_grad and torch.is_grad_enabled()
     amax_is_slow = x.is_cpu and x.element_size() == 2 and x.stride(positions[-1]) != 1
     if (needs_gradient or amax_is_slow) and not is_exporting():
-        return max_and_place(as_tokens(x, input_fmt))[0]
+        return max_and_place(as_tokens(x, 0, input_fmt))[0]
     return x.amax(positions)
 
 
@@ -43,3 +45,14 @@ def adaptive_pool(x: Tensor, pool: str, size: tuple[int, int]) -> Tensor:
         bounds = [(cell * side // cells, ((cell + 1) * side + cells - 1) // cells) for cell in range(cells)]
         x = torch.stack([reduce(x.narrow(dim, start, end - start), dim) for start, end in bounds], dim)
     return x
+
+
+def generalised_mean(tokens: Tensor, p: Tensor) -> Tensor:
+    """`mean(x ** p) ** (1 / p)` over tokens (B, N, C), with x floored just above zero: (B, C)."""
+    means = []
+    for (group,) in sample_groups(tokens):
+        logs = group.to(working_dtype(group)).clamp(min=_GEM_FLOOR).log_()
+        largest = logs.detach().amax(1)  # factored out, so that no power overflows
+        powers = torch.addcmul(-p * largest[:, None], logs, p).exp_()
+        means.append((powers.mean(1).log() / p + largest).exp())
+    return torch.cat(means).to(tokens.dtype)

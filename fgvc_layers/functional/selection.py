@@ -1,15 +1,14 @@
 """FFA's selection: the k best-scored tokens."""
 
-import inspect
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fgvc_layers.functional.checks import check_choice, check_count, check_tensor
-from fgvc_layers.functional.dispatch import is_exporting, operator, twin_of
+from fgvc_layers.functional.dispatch import as_operator, uses_kernel, with_kernel
 from fgvc_layers.functional.layout import working_dtype
-from fgvc_layers.functional.similarity import SIMILARITIES, score_by
+from fgvc_layers.functional.similarity import SIMILARITIES, discrimination_scores, score_by
 
 
 class Selection(NamedTuple):
@@ -37,26 +36,28 @@ def select_tokens(tokens: Tensor, k: int, similarity: str = "cosine") -> Selecti
             f"k must not exceed the {tokens.shape[1]} tokens of an input {tuple(tokens.shape)} read as "
             f"(B, N, C), got k={k}; lower k, or use a larger image or an earlier stage"
         )
-    if is_exporting():
-        return Selection(*_select(tokens, k, similarity))
+    if not uses_kernel(tokens):
+        scores = discrimination_scores(tokens, similarity)
+        return Selection(*top_tokens(tokens, scores, k), scores)
     if tokens.requires_grad and torch.is_grad_enabled():
         return Selection(*_Select.apply(tokens, k, similarity))
     return Selection(*_select_operator(tokens, k, similarity))
 
 
-def _select(tokens: Tensor, k: int, similarity: str) -> tuple[Tensor, Tensor, Tensor]:
-    scores = score_by(tokens.detach() if tokens.requires_grad else tokens, similarity)
-    return *top_tokens(tokens, scores, k), scores
-
-
-@twin_of("selection")
+@with_kernel("selection")
 def top_tokens(tokens: Tensor, scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    batch, count, channels = tokens.shape
     indices = scores.topk(k).indices
-    return tokens[_sample_numbers(tokens), indices].contiguous(), indices
+    # Either way the gradient is laid out as the input, so that the layer before need not copy it.
+    if tokens.is_contiguous():
+        rows = indices + torch.arange(batch, device=tokens.device)[:, None] * count
+        return tokens.flatten(0, 1).index_select(0, rows.flatten()).view(batch, k, channels), indices
+    return tokens.mT.gather(2, indices[:, None].expand(-1, channels, -1)).mT.contiguous(), indices
 
 
-def _sample_numbers(x: Tensor) -> Tensor:
-    return torch.arange(x.shape[0], device=x.device)[:, None]
+def _select(tokens: Tensor, k: int, similarity: str) -> tuple[Tensor, Tensor, Tensor]:
+    scores = score_by(tokens, similarity)
+    return *top_tokens(tokens, scores, k), scores
 
 
 def _fake_select(tokens: Tensor, k: int, similarity: str) -> tuple[Tensor, Tensor, Tensor]:
@@ -68,25 +69,21 @@ def _fake_select(tokens: Tensor, k: int, similarity: str) -> tuple[Tensor, Tenso
     )
 
 
-_select_operator = operator("select", fake=_fake_select)(_select)
+_select_operator = as_operator("select", _select, fake=_fake_select)
 
 
 class _Select(torch.autograd.Function):
-    """Keeps only the indices for the backward pass, where `gather` would keep the whole input."""
-
-    generate_vmap_rule = True
+    """The gradient of the kernels' selection."""
 
     @staticmethod
-    def forward(tokens: Tensor, k: int, similarity: str) -> tuple[Tensor, Tensor, Tensor]:
-        return _select_operator(tokens, k, similarity)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
-        ctx.save_for_backward(output[1])
-        ctx.mark_non_differentiable(output[2])
+    def forward(ctx: Any, tokens: Tensor, k: int, similarity: str) -> tuple[Tensor, Tensor, Tensor]:
+        kept, indices, scores = _select_operator(tokens, k, similarity)
+        ctx.save_for_backward(indices)
+        ctx.mark_non_differentiable(scores)
         if not torch.compiler.is_compiling():
             ctx.set_materialize_grads(False)  # or zeros are written for the indices and the scores
-        ctx.count, ctx.channels_first = inputs[0].shape[1], inputs[0].stride(1) == 1
+        ctx.count, ctx.channels_first = tokens.shape[1], tokens.stride(1) == 1
+        return kept, indices, scores
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, *_: Tensor | None) -> tuple[Tensor | None, None, None]:
@@ -94,15 +91,8 @@ class _Select(torch.autograd.Function):
             return None, None, None
         (indices,) = ctx.saved_tensors
         batch, _k, channels = grad.shape
-        # Laid out as the input was, so that the layer before need not copy it.
         if ctx.channels_first:
             spread = grad.new_zeros(batch, channels, ctx.count).mT
         else:
             spread = grad.new_zeros(batch, ctx.count, channels)
-        if grad.is_cpu:  # there this copies whole rows; on a GPU it is one more launch
-            return spread.index_put_((_sample_numbers(grad), indices), grad), None, None
         return spread.scatter_(1, indices[:, :, None].expand_as(grad), grad), None, None
-
-
-# `apply` asks for this at every call, and working it out takes longer than the kernels do.
-_Select.forward.__signature__ = inspect.signature(_Select.forward)  # type: ignore[attr-defined]

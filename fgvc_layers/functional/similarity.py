@@ -1,15 +1,14 @@
 """FFA's scores: how unlike the rest each token is, without the N x N matrix."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from itertools import combinations_with_replacement
 
 import torch
 from torch import Tensor
 
 from fgvc_layers.functional.checks import check_choice, check_tensor
-from fgvc_layers.functional.dispatch import is_exporting, operator, twin_of
-from fgvc_layers.functional.layout import sample_groups, working_dtype
+from fgvc_layers.functional.dispatch import as_operator, needs_plain_operations, uses_kernel, with_kernel
+from fgvc_layers.functional.layout import sample_groups, without_autocast, working_dtype
 
 SIMILARITIES = ("cosine", "l2", "distance")
 
@@ -35,7 +34,9 @@ def discrimination_scores(tokens: Tensor, similarity: str = "cosine") -> Tensor:
     """
     check_tensor("tokens", tokens, "(B, N, C)")
     check_choice("similarity", similarity, SIMILARITIES)
-    return (score_by if is_exporting() else _score_operator)(tokens.detach(), similarity)
+    # A compiler would spend minutes on L2's loop over tiles, and gain nothing.
+    hides_loop = similarity == "l2" and torch.compiler.is_compiling() and not needs_plain_operations()
+    return (_score_operator if hides_loop or uses_kernel(tokens) else score_by)(tokens.detach(), similarity)
 
 
 def score_by(tokens: Tensor, similarity: str) -> Tensor:
@@ -46,16 +47,15 @@ def score_by(tokens: Tensor, similarity: str) -> Tensor:
     return cosine_scores(tokens) if similarity == "cosine" else distance_scores(tokens)
 
 
-@operator("scores", fake=lambda tokens, _: tokens.new_empty(tokens.shape[:2], dtype=working_dtype(tokens)))
-def _score_operator(tokens: Tensor, similarity: str) -> Tensor:
-    return score_by(tokens, similarity)
+_score_operator = as_operator(
+    "scores", score_by, fake=lambda tokens, _: tokens.new_empty(tokens.shape[:2], dtype=working_dtype(tokens))
+)
 
 
 def _per_group(score: Callable[[Tensor], Tensor], tokens: Tensor) -> Tensor:
     """Apply `score` to groups of samples at full precision."""
-    device, dtype = tokens.device.type, working_dtype(tokens)
-    with torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext():
-        scores = [score(group.to(dtype)) for (group,) in sample_groups(tokens)]
+    with without_autocast(tokens):
+        scores = [score(group.to(working_dtype(tokens))) for (group,) in sample_groups(tokens)]
     return scores[0].contiguous() if len(scores) == 1 else torch.cat(scores)
 
 
@@ -70,7 +70,7 @@ def _squared_norms(tokens: Tensor) -> Tensor:
     return (tokens * tokens).sum(2)
 
 
-@twin_of("similarity", _MOST_CHANNELS)
+@with_kernel("similarity", _MOST_CHANNELS)
 def cosine_scores(tokens: Tensor) -> Tensor:
     def score(group: Tensor) -> Tensor:
         # For unit tokens u, sum_j cos(i, j) = u_i . sum_j u_j.
@@ -82,14 +82,17 @@ def cosine_scores(tokens: Tensor) -> Tensor:
     return _per_group(score, tokens)
 
 
-@twin_of("similarity", _MOST_CHANNELS)
+@with_kernel("similarity", _MOST_CHANNELS)
 def distance_scores(tokens: Tensor) -> Tensor:
     to_mean = _per_group(lambda group: _squared_norms(_centred(group)), tokens)
     return to_mean + to_mean.mean(1, keepdim=True)
 
 
-@twin_of("pairs", _MOST_CHANNELS)
+@with_kernel("pairs", _MOST_CHANNELS)
 def l2_scores(tokens: Tensor, floor: float, norm_scale: float) -> Tensor:
+    # `vmap` has no rule for the faster, in-place one.
+    multiply_add = Tensor.baddbmm if needs_plain_operations() else Tensor.baddbmm_
+
     def score(group: Tensor) -> Tensor:
         group = _centred(group)  # or |a|^2 + |b|^2 - 2ab cancels
         squares = _squared_norms(group)
@@ -101,7 +104,7 @@ def l2_scores(tokens: Tensor, floor: float, norm_scale: float) -> Tensor:
         # Distance is symmetric, so each pair of tiles serves both its rows and its columns.
         for i, j in combinations_with_replacement(range(len(tiles)), 2):
             pairs = norms[i][:, :, None] + norms[j][:, None]
-            pairs = pairs.baddbmm_(tiles[i], tiles[j].mT, alpha=-2).clamp_(min=least).rsqrt_()
+            pairs = multiply_add(pairs, tiles[i], tiles[j].mT, alpha=-2).clamp_min_(least).rsqrt_()
             if i == j:
                 pairs.mul_(1 - torch.eye(pairs.shape[1], device=pairs.device))
             else:

@@ -4,10 +4,18 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from einops import rearrange
 from torch import Tensor
 
 from fgvc_layers.functional.checks import check_pair, check_tensor
-from fgvc_layers.functional.dispatch import is_exporting, operator, twin_of
+from fgvc_layers.functional.dispatch import (
+    as_operator,
+    is_eager_cpu,
+    is_exporting,
+    needs_plain_operations,
+    uses_kernel,
+    with_kernel,
+)
 
 
 def jigsaw(images: Tensor, grid: int | Sequence[int], permutation: Tensor) -> Tensor:
@@ -17,8 +25,8 @@ def jigsaw(images: Tensor, grid: int | Sequence[int], permutation: Tensor) -> Te
     region that does is shuffled and the rim stays in place. Any dtype; keeps the memory format.
     One image (C, H, W) takes a permutation (T,).
 
-    A CPU checks that each row is a permutation. A GPU would have to wait for the host to do so,
-    and clamps the values into range instead.
+    An eager CPU checks that each row is a permutation. A GPU or a compiled graph would have to
+    stop for that, and clamps the values into range instead.
 
     >>> jigsaw(torch.arange(4).view(1, 1, 2, 2), 2, torch.tensor([[3, 0, 1, 2]]))
     tensor([[[[3, 0],
@@ -34,33 +42,39 @@ def jigsaw(images: Tensor, grid: int | Sequence[int], permutation: Tensor) -> Te
         )
     if permutation.is_floating_point() or permutation.is_complex() or permutation.dtype == torch.bool:
         raise TypeError(f"permutation must hold integers, got {permutation.dtype}; convert it with .long()")
-    return rearrange_tiles(images, permutation.to(images.device, torch.int64), rows, columns)
+    permutation = permutation.to(images.device, torch.int64)
+    if is_eager_cpu(permutation):
+        wrong = (permutation.sort().values != torch.arange(rows * columns)).any(-1)
+        if wrong.any():
+            raise ValueError(
+                f"each row of permutation must hold the numbers 0 to {rows * columns - 1} once each, "
+                f"got {permutation[wrong][0].tolist()}"
+            )
+    return rearrange_tiles(images, permutation, rows, columns)
 
 
 def rearrange_tiles(images: Tensor, permutation: Tensor, rows: int, columns: int) -> Tensor:
-    """`jigsaw`, for arguments whose shapes and types are known to be right."""
+    """`jigsaw`, for arguments that are known to be right."""
     if images.ndim == 3:
         return rearrange_tiles(images[None], permutation[None], rows, columns)[0]
-    if is_exporting():
-        return _shuffle(images, permutation, rows, columns)
-    if images.requires_grad and torch.is_grad_enabled():
+    if images.requires_grad and torch.is_grad_enabled() and not needs_plain_operations():
         return _Jigsaw.apply(images, permutation, rows, columns)
-    return _jigsaw_operator(images, permutation, rows, columns)
+    return (_jigsaw_operator if uses_kernel(images) else _shuffle)(images, permutation, rows, columns)
 
 
 def draw_permutations(shape: Sequence[int], device: torch.device) -> Tensor:
     """Uniform permutations along the last axis, from torch's generator."""
     keys = torch.rand(shape, device=device, dtype=torch.float32)
-    return keys.argsort() if is_exporting() else _ranks_operator(keys)
+    return (_ranks_operator if uses_kernel(keys) else ranks)(keys)
 
 
-@twin_of("tiles", widest=1024)
+@with_kernel("tiles", max_width=1024)
 def ranks(keys: Tensor) -> Tensor:
     """Each key's place in its sorted row."""
-    return keys.argsort(stable=True).argsort()
+    return (keys.argsort() if is_exporting() else keys.argsort(stable=True)).argsort()
 
 
-_ranks_operator = operator("ranks", fake=lambda keys: keys.new_empty(keys.shape, dtype=torch.int64))(ranks)
+_ranks_operator = as_operator("ranks", ranks, fake=lambda keys: keys.new_empty(keys.shape, dtype=torch.int64))
 
 
 def check_grid(images: Tensor, grid: int | Sequence[int]) -> tuple[int, int]:
@@ -85,9 +99,9 @@ def _shuffle(images: Tensor, permutation: Tensor, rows: int, columns: int) -> Te
     if not _is_channels_last(images):
         return move_tiles(images, permutation, rows, columns, top, left, width // columns)
     # A channels-last image is one plane whose rows are C times as long.
-    plane = images.permute(0, 2, 3, 1).flatten(2)[:, None]
+    plane = rearrange(images, "b c h w -> b 1 h (w c)")
     plane = move_tiles(plane, permutation, rows, columns, top, left * channels, width // columns * channels)
-    return plane[:, 0].unflatten(2, (width, channels)).permute(0, 3, 1, 2)
+    return rearrange(plane, "b 1 h (w c) -> b c h w", c=channels)
 
 
 def _fake_jigsaw(images: Tensor, permutation: Tensor, rows: int, columns: int) -> Tensor:
@@ -95,19 +109,10 @@ def _fake_jigsaw(images: Tensor, permutation: Tensor, rows: int, columns: int) -
     return torch.empty_like(images, memory_format=memory_format)
 
 
-@operator("jigsaw", fake=_fake_jigsaw)
-def _jigsaw_operator(images: Tensor, permutation: Tensor, rows: int, columns: int) -> Tensor:
-    if permutation.is_cpu:
-        wrong = permutation.sort().values != torch.arange(rows * columns)
-        if wrong.any():
-            raise ValueError(
-                f"each row of permutation must hold the numbers 0 to {rows * columns - 1} once each, "
-                f"got {permutation[wrong.any(1)][0].tolist()}"
-            )
-    return _shuffle(images, permutation, rows, columns)
+_jigsaw_operator = as_operator("jigsaw", _shuffle, fake=_fake_jigsaw)
 
 
-@twin_of("tiles")
+@with_kernel("tiles")
 def move_tiles(
     planes: Tensor, permutation: Tensor, rows: int, columns: int, top: int, left: int, tile_width: int
 ) -> Tensor:
@@ -120,22 +125,21 @@ def move_tiles(
 
     # A strip is one pixel row of one tile. Number them in memory order, and gather them all at once.
     strips = tiled.reshape(batch * depth * rows * tile_height * columns, tile_width)
-    count, per_row_of_tiles = strips.shape[0], tile_height * columns
+    count, per_plane = strips.shape[0], rows * tile_height * columns
     # Narrow indices halve what is, for bytes, a good part of the traffic.
     like: dict[str, Any] = {
         "device": planes.device,
         "dtype": torch.int64 if is_exporting() or count >= 2**31 else torch.int32,
     }
-    tile = permutation.clamp(0, rows * columns - 1).to(**like).view(batch, 1, rows, 1, columns)
-    tile_start = tile.add(tile // columns, alpha=per_row_of_tiles - columns)
-    within_plane = tile_start + torch.arange(0, per_row_of_tiles, columns, **like).unsqueeze(1)
-    plane_start = torch.arange(0, count, rows * per_row_of_tiles, **like)
-    sources = plane_start.view(batch, depth, 1, 1, 1) + within_plane
+    of_tile = rearrange(torch.arange(per_plane, **like), "(row y col) -> (row col) y", row=rows, col=columns)
+    moved = of_tile[permutation.clamp(0, rows * columns - 1)]
+    in_plane = rearrange(moved, "b (row col) y -> b 1 (row y col)", row=rows)
+    sources = torch.arange(0, count, per_plane, **like).view(batch, depth, 1) + in_plane
     shuffled = strips.index_select(0, sources.flatten()).view(tiled.shape)
 
     if not has_rim:
         return shuffled
-    with_rim = planes.new_empty(planes.shape)
+    with_rim = shuffled.new_empty(planes.shape)
     with_rim[inside] = shuffled
     bottom, right = inside[1].stop, inside[2].stop
     for edge in (
@@ -149,12 +153,14 @@ def move_tiles(
 
 
 class _Jigsaw(torch.autograd.Function):
+    """The gradient is one more jigsaw, where autograd's own would add the strips into zeros."""
+
     @staticmethod
     def forward(ctx: Any, images: Tensor, permutation: Tensor, rows: int, columns: int) -> Tensor:
         ctx.save_for_backward(permutation)
         ctx.grid = (rows, columns)
         # detach: autograd forbids in-place changes to a view that a Function returns.
-        return _jigsaw_operator(images, permutation, rows, columns).detach()
+        return rearrange_tiles(images.detach(), permutation, rows, columns).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:

@@ -1,1 +1,1 @@
-"""Triton kernels, imported on first use. Each launcher has a PyTorch twin of its name in `functional`."""
+"""Triton kernels, imported on first use. Each launcher has a PyTorch form of its name in `functional`."""

@@ -1,6 +1,9 @@
-"""The four layers, each usable alone in any model."""
+"""The layers, each usable alone in any model."""
 
+from fgvc_layers.layers.covariance_pool import CovariancePool
 from fgvc_layers.layers.ffa import FFA, FeatureFocusingAggregation
+from fgvc_layers.layers.focus_crop import FocusCrop
+from fgvc_layers.layers.gem_pool import GeMPool
 from fgvc_layers.layers.hsfa import HSFA, HierarchicalStageAggregation
 from fgvc_layers.layers.jigsaw_shuffle import JigsawShuffle
 from fgvc_layers.layers.stage_head import PMGStageHead
@@ -8,7 +11,10 @@ from fgvc_layers.layers.stage_head import PMGStageHead
 __all__ = [
     "FFA",
     "HSFA",
+    "CovariancePool",
     "FeatureFocusingAggregation",
+    "FocusCrop",
+    "GeMPool",
     "HierarchicalStageAggregation",
     "JigsawShuffle",
     "PMGStageHead",

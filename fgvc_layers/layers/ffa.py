@@ -1,11 +1,14 @@
 """TransIFC's token selection."""
 
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from fgvc_layers.functional import Selection, select_tokens
 from fgvc_layers.functional.checks import check_choice, check_count
-from fgvc_layers.functional.layout import INPUT_FORMATS, as_tokens
+from fgvc_layers.functional.layout import as_tokens, check_layout
 from fgvc_layers.functional.similarity import SIMILARITIES
+
+fx.wrap("as_tokens")
+fx.wrap("select_tokens")
 
 
 class FeatureFocusingAggregation(nn.Module):
@@ -38,24 +41,14 @@ class FeatureFocusingAggregation(nn.Module):
         super().__init__()
         check_choice("similarity", similarity, SIMILARITIES)
         check_choice("reduce", reduce, ("none", "mean", "flatten"))
-        check_choice("input_fmt", input_fmt, INPUT_FORMATS)
         self.k = check_count("k", k)
         self.similarity = similarity
         self.reduce = reduce
-        self.num_prefix_tokens = check_count("num_prefix_tokens", num_prefix_tokens, minimum=0)
-        self.input_fmt = input_fmt
+        self.num_prefix_tokens, self.input_fmt = check_layout(num_prefix_tokens, input_fmt)
 
     def select(self, x: Tensor) -> Selection:
         """Return the kept tokens, their indices and all scores. Both count patch tokens only."""
-        tokens = as_tokens(x, self.input_fmt)
-        if self.num_prefix_tokens:
-            if x.ndim == 4:
-                raise ValueError(
-                    f"a map has no prefix tokens, got shape {tuple(x.shape)} with num_prefix_tokens="
-                    f"{self.num_prefix_tokens}; pass tokens (B, N, C), or set it to 0"
-                )
-            tokens = tokens[:, self.num_prefix_tokens :]
-        return select_tokens(tokens, self.k, self.similarity)
+        return select_tokens(as_tokens(x, self.num_prefix_tokens, self.input_fmt), self.k, self.similarity)
 
     def forward(self, x: Tensor) -> Tensor:
         tokens = self.select(x).tokens

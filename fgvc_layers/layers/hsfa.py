@@ -1,22 +1,23 @@
 """TransIFC's stage aggregation."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from fgvc_layers.functional.checks import check_choice, check_pair
-from fgvc_layers.functional.layout import INPUT_FORMATS, as_tokens, check_tokens_or_map
+from fgvc_layers.functional.layout import as_map, as_tokens, check_layout, without_prefix
 from fgvc_layers.functional.pooling import adaptive_pool, global_pool
 
 Pool = str | nn.Module
+Stages = Sequence[Tensor] | Mapping[str, Tensor]
 
 
 class HierarchicalStageAggregation(nn.Module):
     """Pool each stage's output, flatten and concatenate: (B, D) (TransIFC, Liu et al. 2023).
 
-    Takes a sequence of stages, each tokens (B, N, C) or a 4-D map laid out as `input_fmt`.
+    Takes a sequence or dict of stages, each tokens (B, N, C) or a 4-D map laid out as `input_fmt`.
 
     Args:
         pool: "max", "avg", a module, or a sequence with one of those for each stage. A module is
@@ -24,6 +25,7 @@ class HierarchicalStageAggregation(nn.Module):
         output_size: The grid that "max" and "avg" pool to. Above 1 it needs maps, and each stage is
             flattened channel by channel in either layout.
         input_fmt: "NCHW" or "NHWC".
+        num_prefix_tokens: Class and register tokens to drop from the front of each stage.
 
     >>> HSFA()([torch.randn(2, 64, 28, 28), torch.randn(2, 196, 128)]).shape
     torch.Size([2, 192])
@@ -34,55 +36,71 @@ class HierarchicalStageAggregation(nn.Module):
         pool: Pool | Sequence[Pool] | nn.ModuleList = "max",
         output_size: int | Sequence[int] = 1,
         input_fmt: str = "NCHW",
+        num_prefix_tokens: int = 0,
     ) -> None:
         super().__init__()
-        check_choice("input_fmt", input_fmt, INPUT_FORMATS)
-        self.input_fmt = input_fmt
+        self.num_prefix_tokens, self.input_fmt = check_layout(num_prefix_tokens, input_fmt)
         self.output_size = check_pair("output_size", output_size)
         self.one_pool_per_stage = isinstance(pool, (list, tuple, nn.ModuleList))
         pools: list[Any] = list(pool) if isinstance(pool, (list, tuple, nn.ModuleList)) else [pool]
         if not pools:
             raise ValueError(f"pool must hold one entry for each stage, got {pool!r}")
-        self.pools = nn.ModuleList(entry if isinstance(entry, nn.Module) else _Pool(entry) for entry in pools)
+        self.pools = nn.ModuleList(
+            entry if isinstance(entry, nn.Module) else _NamedPool(entry, self.output_size, input_fmt)
+            for entry in pools
+        )
 
-    def forward(self, stages: Sequence[Tensor]) -> Tensor:
-        if not isinstance(stages, (list, tuple)):
-            raise TypeError(f"stages must be a list or tuple, got {type(stages).__name__}; for one, pass [x]")
-        if not stages:
-            raise ValueError("stages must hold at least one tensor, got none")
-        pools = [*self.pools] * (1 if self.one_pool_per_stage else len(stages))
-        if len(pools) != len(stages):
-            raise ValueError(f"pool has {len(pools)} entries, one for each stage, got {len(stages)} stages")
-        pooled = [self._pool(pool, stage) for pool, stage in zip(pools, stages, strict=True)]
-        if any(part.shape[0] != pooled[0].shape[0] for part in pooled[1:]):
-            raise ValueError(f"stages must share a batch size, got {[tuple(s.shape) for s in stages]}")
-        return torch.cat(pooled, dim=1)
-
-    def _pool(self, pool: nn.Module, stage: Tensor) -> Tensor:
-        check_tokens_or_map("each stage", stage, self.input_fmt)
-        if not isinstance(pool, _Pool):
-            return pool(as_tokens(stage, self.input_fmt)).flatten(1)
-        if self.output_size == (1, 1):
-            return global_pool(stage, pool.kind, self.input_fmt)
-        if stage.ndim == 3:
-            raise ValueError(
-                f"output_size={self.output_size} needs 4-D maps, got tokens {tuple(stage.shape)}; "
-                "reshape them to a map, or use output_size=1"
-            )
-        channels_first = stage if self.input_fmt == "NCHW" else stage.permute(0, 3, 1, 2)
-        return adaptive_pool(channels_first, pool.kind, self.output_size).flatten(1)
+    def forward(self, stages: Stages) -> Tensor:
+        pools = list(self.pools)
+        return _aggregate(stages, pools, self.one_pool_per_stage, self.num_prefix_tokens, self.input_fmt)
 
     def extra_repr(self) -> str:
-        return f"output_size={self.output_size}, input_fmt={self.input_fmt!r}"
+        return (
+            f"output_size={self.output_size}, input_fmt={self.input_fmt!r}, "
+            f"num_prefix_tokens={self.num_prefix_tokens}"
+        )
 
 
-class _Pool(nn.Module):
-    """Holds the place of a "max" or "avg" among the pools."""
+@fx.wrap
+def _aggregate(
+    stages: Stages, pools: list[nn.Module], one_per_stage: bool, num_prefix_tokens: int, input_fmt: str
+) -> Tensor:
+    stages = list(stages.values()) if isinstance(stages, dict) else stages
+    if not isinstance(stages, (list, tuple)):
+        raise TypeError(
+            f"stages must be a list, tuple or dict, got {type(stages).__name__}; for one, pass [x]"
+        )
+    if not stages:
+        raise ValueError("stages must hold at least one tensor, got none")
+    pools = pools if one_per_stage else pools * len(stages)
+    if len(pools) != len(stages):
+        raise ValueError(f"pool has {len(pools)} entries, one for each stage, got {len(stages)} stages")
+    pooled = []
+    for pool, stage in zip(pools, stages, strict=True):
+        view = without_prefix if isinstance(pool, _NamedPool) else as_tokens
+        pooled.append(pool(view(stage, num_prefix_tokens, input_fmt)).flatten(1))
+    if any(part.shape[0] != pooled[0].shape[0] for part in pooled[1:]):
+        raise ValueError(f"stages must share a batch size, got {[tuple(s.shape) for s in stages]}")
+    return torch.cat(pooled, dim=1)
 
-    def __init__(self, kind: str) -> None:
+
+class _NamedPool(nn.Module):
+    """A "max" or "avg", which unlike other pools is handed a map as it is."""
+
+    def __init__(self, kind: str, size: tuple[int, int], input_fmt: str) -> None:
         super().__init__()
         check_choice("pool, unless a module,", kind, ("max", "avg"))
-        self.kind = kind
+        self.kind, self.size, self.input_fmt = kind, size, input_fmt
+
+    def forward(self, stage: Tensor) -> Tensor:
+        if self.size == (1, 1):
+            return global_pool(stage, self.kind, self.input_fmt)
+        if stage.ndim == 3:
+            raise ValueError(
+                f"output_size={self.size} needs 4-D maps, got tokens {tuple(stage.shape)}; "
+                "reshape them to a map, or use output_size=1"
+            )
+        return adaptive_pool(as_map(stage, 0, self.input_fmt), self.kind, self.size)
 
     def extra_repr(self) -> str:
         return repr(self.kind)

@@ -1,23 +1,29 @@
-"""Both papers' models on any timm backbone. Importing this registers them with timm."""
+"""The methods, and what it takes to write another. Importing this registers them with timm."""
 
-from fgvc_layers.models.base import Classifier
-from fgvc_layers.models.baseline import Plain, plain
-from fgvc_layers.models.multi_granularity import PMG, pmg
+from fgvc_layers.models.backbone import Backbone
+from fgvc_layers.models.classifier import Classifier
+from fgvc_layers.models.focus import Focus, focus
 from fgvc_layers.models.official import from_official_pmg
-from fgvc_layers.models.registry import FACTORIES
+from fgvc_layers.models.plain import Plain, plain
+from fgvc_layers.models.pmg import PMG, pmg
+from fgvc_layers.models.registry import METHODS, register
 from fgvc_layers.models.saving import load, save
-from fgvc_layers.models.trans_ifc import TransIFC, transifc, transifc_plus
+from fgvc_layers.models.transifc import TransIFC, transifc, transifc_plus
 
 __all__ = [
-    "FACTORIES",
+    "METHODS",
     "PMG",
+    "Backbone",
     "Classifier",
+    "Focus",
     "Plain",
     "TransIFC",
+    "focus",
     "from_official_pmg",
     "load",
     "plain",
     "pmg",
+    "register",
     "save",
     "transifc",
     "transifc_plus",

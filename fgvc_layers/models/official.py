@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from fgvc_layers.models.multi_granularity import PMG, pmg
+from fgvc_layers.models.pmg import PMG, pmg
 
 _BLOCK_LAYERS = {"0.conv": "project.conv", "0.bn": "project.norm", "1.conv": "conv", "1.bn": "norm"}
 _CLASSIFIER_LAYERS = {"0": "in_norm", "1": "hidden", "2": "norm", "4": "fc"}

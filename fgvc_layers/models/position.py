@@ -1,8 +1,12 @@
-"""TransIFC's position embedding, added to a backbone's patch projection."""
+"""Position tables: adding TransIFC's to a patch projection, and resampling any for another image size."""
 
+import sys
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from einops import rearrange
 from timm.layers import build_sincos2d_pos_embed
 from torch import Tensor, nn
 
@@ -19,8 +23,8 @@ def add_position_embedding(backbone: Backbone, kind: str) -> str:
         if kind in ("auto", "none"):
             return "none"
         raise ValueError(
-            f"pos_embed={kind!r} needs a backbone with a patch projection and no position embedding "
-            f"of its own, got {backbone.args['backbone']!r}; use 'auto' or 'none'"
+            f"pos_embed={kind!r} needs a backbone with a patch projection and no position embedding, "
+            f"given by its timm name, got {backbone.args['backbone']!r}; use 'auto' or 'none'"
         )
     # It lives on the projection itself, so that copies and replicas of the model each add their own.
     projection = backbone.net.patch_embed
@@ -43,7 +47,7 @@ def _patches_without_position(backbone: Backbone) -> Tensor | None:
     net = backbone.net
     projection = getattr(net, "patch_embed", None)
     has_embedding = any(getattr(net, name, None) is not None for name in ("pos_embed", "absolute_pos_embed"))
-    if projection is None or has_embedding:
+    if projection is None or has_embedding or backbone.is_own:  # a caller's module is never changed
         return None
     outputs: list[Any] = []
     hook = projection.register_forward_hook(lambda _module, _inputs, output: outputs.append(output))
@@ -52,11 +56,36 @@ def _patches_without_position(backbone: Backbone) -> Tensor | None:
     return outputs[0] if len(outputs) == 1 and isinstance(outputs[0], Tensor) else None
 
 
+def _grid_of(table: Tensor, projection: Any) -> tuple[str, dict[str, int]]:
+    """A table's axes as einops names them, and the size of its grid."""
+    if table.ndim == 3:
+        return "1 (h w) c", dict(zip("hw", projection.grid_size, strict=True))
+    is_nhwc = getattr(projection, "output_fmt", None) == "NHWC"
+    grid = table.shape[1:3] if is_nhwc else table.shape[2:]
+    return "1 h w c" if is_nhwc else "1 c h w", dict(zip("hw", grid, strict=True))
+
+
 def _sine_like(patches: Tensor, projection: Any) -> Tensor:
-    channels_last = patches.ndim == 3 or getattr(projection, "output_fmt", None) == "NHWC"
-    like = patches if channels_last else patches.permute(0, 2, 3, 1)
-    grid = projection.grid_size if like.ndim == 3 else like.shape[1:3]
-    channels = like.shape[-1]
-    table = build_sincos2d_pos_embed(list(grid), dim=(channels + 3) // 4 * 4)[:, :channels]
-    table = table.reshape(like.shape).to(patches)
-    return (table if channels_last else table.permute(0, 3, 1, 2)).contiguous()
+    axes, grid = _grid_of(patches, projection)
+    channels = patches.numel() // (grid["h"] * grid["w"])
+    table = build_sincos2d_pos_embed(list(grid.values()), dim=(channels + 3) // 4 * 4)[:, :channels]
+    return rearrange(table, f"(h w) c -> {axes}", **grid).to(patches).contiguous()
+
+
+def resample_positions(weights: dict[str, Tensor], net: Any, zoom: Sequence[float]) -> dict[str, Tensor]:
+    """Fit a network's saved `weights` to `net`, whose images are (height, width) `zoom` times as large."""
+    own = net.state_dict()
+    misfits = {name for name in weights.keys() & own.keys() if weights[name].shape != own[name].shape}
+    resampled = {}
+    if (name := "patch_embed.added_position") in misfits:
+        axes, grid = _grid_of(own[name], net.patch_embed)
+        before = {"h": round(grid["h"] / zoom[0])} if own[name].ndim == 3 else {}
+        table = rearrange(weights[name], f"{axes} -> 1 c h w", **before).float()
+        table = F.interpolate(table, list(grid.values()), mode="bicubic", antialias=True)
+        is_learned = isinstance(net.patch_embed.added_position, nn.Parameter)
+        resampled[name] = rearrange(table, f"1 c h w -> {axes}") if is_learned else own[name]
+    # Each of timm's families knows its own tables.
+    adapt = getattr(sys.modules[type(net).__module__], "checkpoint_filter_fn", None)
+    if adapt and (tables := {name for name in misfits - resampled.keys() if "pos" in name}):
+        resampled |= {name: table for name, table in adapt(dict(weights), net).items() if name in tables}
+    return weights | resampled

@@ -13,9 +13,7 @@ from torch import Tensor, nn
 class Tap:
     """One of the maps that `forward_intermediates` can return."""
 
-    channels: int
-    height: int
-    width: int
+    shape: torch.Size  # (C, H, W)
     parameters: frozenset[int]  # the ids of those that it depends on
 
 
@@ -32,15 +30,17 @@ def evaluating(module: nn.Module) -> Iterator[None]:
 
 
 def blank_image(net: nn.Module, input_size: Sequence[int]) -> Tensor:
-    return next(net.parameters()).new_zeros(1, *input_size)
+    return next(net.parameters(), torch.empty(0)).new_zeros(1, *input_size)
 
 
-def find_taps(net: Any, input_size: Sequence[int]) -> list[Tap]:
+def find_taps(net: Any, image: Tensor) -> list[Tap]:
+    if not hasattr(net, "forward_intermediates"):
+        raise ValueError("this timm gives no access to its stages; name the submodules in stages=[...]")
     with evaluating(net), torch.enable_grad():
-        maps = net.forward_intermediates(blank_image(net, input_size), norm=True, intermediates_only=True)
+        maps = net.forward_intermediates(image, norm=True, intermediates_only=True)
     if not all(isinstance(stage, Tensor) and stage.ndim == 4 for stage in maps):
         raise ValueError("its stages are not single (B, C, H, W) maps")
-    return [Tap(x.shape[1], x.shape[2], x.shape[3], parameters_behind(x)) for x in maps]
+    return [Tap(x.shape[1:], parameters_behind(x)) for x in maps]
 
 
 def parameters_behind(output: Tensor) -> frozenset[int]:
@@ -62,7 +62,8 @@ def choose_stages(taps: Sequence[Tap], count: int | None) -> list[int]:
     """
     # A tap that learns nothing beyond the one before, like VGG's last max pool, is no stage.
     learning = [i for i, tap in enumerate(taps) if i == 0 or tap.parameters - taps[i - 1].parameters]
-    ends = sorted({(taps[i].height, taps[i].width): i for i in learning}.values())
+    learning = learning if taps[-1].parameters else list(range(len(taps)))  # a frozen network shows none
+    ends = sorted({taps[i].shape[1:]: i for i in learning}.values())
     if len(ends) >= (count or 3):
         return ends[-(count or 4) :]
     if count is not None and count > len(learning):

@@ -1,41 +1,110 @@
-"""Our models under timm's names, so that `timm.create_model` builds them and opens saved folders."""
+"""`register`: how a method becomes known to `load`, to `train` and to timm."""
 
-from collections.abc import Callable
-from typing import Any
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial, wraps
+from typing import Any, TypeVar, overload
 
 from timm.models import generate_default_cfgs, load_pretrained, register_model
+from torch import Tensor
 
-from fgvc_layers.models.base import Classifier
-from fgvc_layers.models.baseline import plain
-from fgvc_layers.models.multi_granularity import pmg
-from fgvc_layers.models.trans_ifc import transifc, transifc_plus
+from fgvc_layers.models.classifier import NET_PREFIX, Classifier
+from fgvc_layers.models.position import resample_positions
 
-FACTORIES: dict[str, Callable[..., Classifier]] = {
-    "pmg": pmg,
-    "transifc": transifc,
-    "transifc_plus": transifc_plus,
-    "plain": plain,
-}
+Factory = TypeVar("Factory", bound=Callable[..., Classifier])
+Settings = Mapping[str, Any]
 
-_SWIN_BASE = "swin_base_patch4_window12_384.ms_in22k"
-_MODELS: dict[str, tuple[str, dict[str, str]]] = {
-    "pmg_resnet50": ("pmg", {"backbone": "resnet50.tv_in1k"}),
-    "pmg_vgg16_bn": ("pmg", {"backbone": "vgg16_bn.tv_in1k"}),
-    "transifc_swin_tiny": ("transifc", {"backbone": "swin_tiny_patch4_window7_224.ms_in1k"}),
-    "transifc_swin_base": ("transifc", {"backbone": _SWIN_BASE}),
-    "transifc_plus_swin_base": ("transifc_plus", {"backbone": _SWIN_BASE}),
-    # These take `backbone=`, and are what saved folders name.
-    **{f"fgvc_{method}": (method, {}) for method in FACTORIES},
-}
-
-# timm reads this name from the module of each function that it registers.
-default_cfgs = generate_default_cfgs({name: {"input_size": (3, 448, 448)} for name in _MODELS})
-
+ARCHITECTURE_PREFIX = "fgvc_"
 _PREPROCESSING = ("mean", "std", "interpolation", "crop_pct", "crop_mode")
 _WEIGHT_SOURCES = ("file", "hf_hub_id", "url", "state_dict")
 
 
-def _register(name: str, method: str, preset: dict[str, str]) -> None:
+@dataclass(frozen=True)
+class Method:
+    """A factory, and what was registered with it."""
+
+    factory: Callable[..., Classifier]
+    recipes: Mapping[str, Settings]
+    former_defaults: Settings
+
+
+METHODS: dict[str, Method] = {}
+# timm reads this name from the module of each function that it registers.
+default_cfgs: dict[str, Any] = {}
+
+
+@overload
+def register(factory: Factory, /) -> Factory: ...
+@overload
+def register(**options: Any) -> Callable[[Factory], Factory]: ...
+def register(  # type: ignore[misc]
+    factory: Any = None,
+    /,
+    *,
+    recipes: Mapping[str, Settings] | None = None,
+    presets: Mapping[str, Settings] | None = None,
+    former_defaults: Settings | None = None,
+) -> Any:
+    """Make `factory(backbone, num_classes, ...)` a method under its own name, and timm's `fgvc_<name>`.
+
+    Its models record the arguments that they were built with, which is what `save` writes.
+
+    Args:
+        recipes: Settings of `train`, by the recipe's name. Those of "default" apply to this method
+            alone, and any other name is a whole recipe.
+        presets: More names for timm, each with its arguments.
+        former_defaults: For an argument that was added later, what a model saved without it had.
+    """
+    if factory is None:
+        return partial(register, recipes=recipes, presets=presets, former_defaults=former_defaults)
+    name, signature = factory.__name__, inspect.signature(factory)
+    if name in METHODS and METHODS[name].factory.__module__ != factory.__module__:
+        raise ValueError(f"{METHODS[name].factory.__module__} has a method {name!r} already; rename yours")
+
+    @wraps(factory)
+    def build(*args: Any, **kwargs: Any) -> Classifier:
+        model = factory(*args, **kwargs)
+        if not isinstance(model, Classifier):
+            raise TypeError(f"{name} must return a Classifier, got {type(model).__name__}")
+        _record_call(model, name, signature.bind(*args, **kwargs))
+        return model
+
+    METHODS[name] = Method(build, recipes or {}, former_defaults or {})
+    for timm_name, preset in {ARCHITECTURE_PREFIX + name: {}, **(presets or {})}.items():
+        _register_with_timm(timm_name, METHODS[name], preset)
+    return build
+
+
+def method_of(model: Classifier) -> str:
+    if "architecture" not in model.pretrained_cfg:
+        raise ValueError(
+            f"this {type(model).__name__} could not be opened again, since no registered factory built it; "
+            "build it in a function marked @register"
+        )
+    return model.pretrained_cfg["architecture"].removeprefix(ARCHITECTURE_PREFIX)
+
+
+def _record_call(model: Classifier, name: str, call: inspect.BoundArguments) -> None:
+    """Record the factory's arguments, with the values that the model resolved them to."""
+    rest = next((p.name for p in call.signature.parameters.values() if p.kind is p.VAR_KEYWORD), "")
+    given = (call.arguments.keys() | call.arguments.get(rest, {}).keys()) - {rest}
+    call.apply_defaults()
+    args = dict(call.arguments)
+    args |= args.pop(rest, {})
+    # The factory passes its other keywords on, but for those that it sets itself.
+    passed_on = model.factory_args.keys() - model.given if rest else set()
+    resolved = {key: value for key, value in model.factory_args.items() if key in args or key in passed_on}
+    args.pop("cache_dir", None)
+    model.given = given
+    model.pretrained_cfg.update(
+        architecture=ARCHITECTURE_PREFIX + name,
+        factory_args=args | resolved,
+        classifier=list(model.classifiers()),
+    )
+
+
+def _register_with_timm(name: str, method: Method, preset: Settings) -> None:
     def create(
         pretrained: bool = False,
         pretrained_cfg: Any = None,
@@ -46,30 +115,37 @@ def _register(name: str, method: str, preset: dict[str, str]) -> None:
     ) -> Classifier:
         given = pretrained_cfg.to_dict() if hasattr(pretrained_cfg, "to_dict") else pretrained_cfg
         cfg = {**(given if isinstance(given, dict) else {}), **(pretrained_cfg_overlay or {})}
-        is_saved = any(cfg.get(key) for key in _WEIGHT_SOURCES)
-        model = FACTORIES[method](**{**preset, "pretrained_backbone": pretrained and not is_saved, **args})
-        if is_saved:
-            _restore(model, cfg, pretrained, cache_dir)
-        else:
-            model.pretrained_cfg.update(pretrained_cfg_overlay or {})
+        has_weights = any(cfg.get(key) for key in _WEIGHT_SOURCES)
+        if "first_conv" in cfg:  # a saved model's config
+            args = {**method.former_defaults, **cfg.get("factory_args", {}), **args}
+        elif "pretrained_backbone" not in args:
+            args["pretrained_backbone"] = pretrained and not has_weights
+        model = method.factory(**{**preset, **args}, **({"cache_dir": cache_dir} if cache_dir else {}))
+        if pretrained and has_weights:
+            source = {**model.pretrained_cfg, **cfg}
+            fit = partial(fit_positions, saved_size=source["input_size"])
+            load_pretrained(model, source, model.num_classes, model.input_size[0], fit, cache_dir=cache_dir)
+        restore_config(model, cfg)
         return model
 
     create.__name__ = create.__qualname__ = name
+    default_cfgs.update(generate_default_cfgs({name: {"input_size": (3, 448, 448)}}))
     register_model(create)
 
 
-def _restore(model: Classifier, saved: dict[str, Any], load_weights: bool, cache_dir: Any) -> None:
-    """Take a saved model's weights, preprocessing and class names, as far as they still apply."""
+def fit_positions(weights: dict[str, Tensor], model: Classifier, saved_size: Any) -> dict[str, Tensor]:
+    """A saved model's weights, with their position tables resampled for `model`'s image size."""
+    of_net = {name.removeprefix(NET_PREFIX): w for name, w in weights.items() if name.startswith(NET_PREFIX)}
+    zoom = [new / old for new, old in zip(model.input_size[1:], saved_size[1:], strict=True)]
+    of_net = resample_positions(of_net, model.backbone.net, zoom)
+    return weights | {NET_PREFIX + name: weight for name, weight in of_net.items()}
+
+
+def restore_config(model: Classifier, saved: Settings) -> None:
+    """Take a saved model's preprocessing and class names, as far as they still apply."""
     own = model.pretrained_cfg
-    if load_weights:
-        in_chans = own["input_size"][0]
-        load_pretrained(model, {**own, **saved}, model.num_classes, in_chans, cache_dir=cache_dir)
     if len(saved.get("mean", own["mean"])) == len(own["mean"]):
         found = {key: saved[key] for key in _PREPROCESSING if key in saved}
         own.update({key: tuple(value) if isinstance(value, list) else value for key, value in found.items()})
     if saved.get("label_names") and len(saved["label_names"]) == model.num_classes:
         own["label_names"] = list(saved["label_names"])
-
-
-for _name, (_method, _preset) in _MODELS.items():
-    _register(_name, _method, _preset)

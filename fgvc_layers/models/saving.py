@@ -5,27 +5,39 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
-import timm
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from fgvc_layers.models.base import Classifier
+from fgvc_layers.models.backbone import OWN_MODULE
+from fgvc_layers.models.classifier import Classifier
+from fgvc_layers.models.probe import evaluating
+from fgvc_layers.models.registry import ARCHITECTURE_PREFIX, METHODS, method_of, restore_config
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CONFIG_FILE, WEIGHTS_FILE = "config.json", "model.safetensors"
 
 
 def save(model: nn.Module, folder: str | os.PathLike[str], class_names: Sequence[str] | None = None) -> None:
     """Write `config.json` and `model.safetensors`, which `load` and timm both open.
 
+    A model that its arguments would not rebuild, as after swapping one of its layers, is refused.
+
     Args:
         model: One of our models, also inside DDP or `torch.compile`.
         class_names: One for each class; by default, those that the model already has.
     """
     model = Classifier.inside(model)
+    check_rebuilds(model)
+    write_model(model, model.state_dict(), Path(folder), class_names)
+
+
+def write_model(
+    model: Classifier, weights: Mapping[str, Tensor], folder: Path, class_names: Sequence[str] | None = None
+) -> None:
     cfg = dict(model.pretrained_cfg)
     own_names = cfg.pop("label_names", None)
     names = own_names if class_names is None else class_names
@@ -34,7 +46,7 @@ def save(model: nn.Module, folder: str | os.PathLike[str], class_names: Sequence
         "fgvc_layers_format": FORMAT_VERSION,
         "num_classes": model.num_classes,
         "num_features": model.num_features,
-        "model_args": model.factory_args,
+        "model_args": cfg.pop("factory_args"),
         "pretrained_cfg": cfg,
     }
     if names is not None:
@@ -45,30 +57,99 @@ def save(model: nn.Module, folder: str | os.PathLike[str], class_names: Sequence
         config["label_names"] = list(names)
     text = json.dumps(config, indent=2) + "\n"
 
-    folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     with replacing(folder / CONFIG_FILE) as config_path, replacing(folder / WEIGHTS_FILE) as weights_path:
         config_path.write_text(text, encoding="utf-8")
-        save_tensors(model.state_dict(), weights_path)
+        save_tensors(weights, weights_path)
 
 
-def load(folder: str | os.PathLike[str]) -> Classifier:
-    """Open a folder that `save` or training wrote, in eval mode. Needs no network and unpickles nothing."""
+def rebuild(model: Classifier, **changes: Any) -> Classifier:
+    """A fresh model from this one's arguments. It shares a network that the user built."""
+    args = json.loads(json.dumps(model.factory_args))
+    own = {"backbone": model.backbone.net} if model.backbone.is_own else {}
+    with torch.random.fork_rng(devices=[]):
+        return METHODS[method_of(model)].factory(**args | own | changes)
+
+
+@torch.no_grad()
+def check_rebuilds(model: Classifier) -> None:
+    """Give the model's weights to a rebuilt one, and require the same output for an image."""
+    advice = "make the change in a factory of your own, marked @register"
+    try:
+        twin = rebuild(model)
+        twin.load_state_dict(model.state_dict())
+    except (RuntimeError, TypeError) as error:
+        raise ValueError(f"this model's arguments would not rebuild it ({error}); {advice}") from error
+    # Both run on the twin's tensors, so that neither device nor precision can set them apart.
+    like = next(twin.backbone.parameters())
+    tensors = dict(twin.to(like).named_parameters()) | dict(twin.named_buffers())
+    image = torch.rand(1, *model.input_size, generator=torch.Generator().manual_seed(0)).to(like)
+    with evaluating(model), evaluating(twin):
+        ours, theirs = (
+            torch.func.functional_call(_Outputs(m), _inside(tensors), image) for m in (model, twin)
+        )
+    if ours.shape != theirs.shape or not ours.allclose(theirs, rtol=1e-3, atol=1e-4, equal_nan=True):
+        raise ValueError(f"this model's arguments would rebuild another, with other outputs; {advice}")
+
+
+class _Outputs(nn.Module):
+    """A model's features beside its logits, since a classifier that is still zero would hide them."""
+
+    def __init__(self, model: Classifier) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, image: Tensor) -> Tensor:
+        features = self.model.forward_features(image)
+        return torch.cat([features.flatten(), self.model.forward_head(features).flatten()])
+
+
+def _inside(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {f"model.{name}": tensor for name, tensor in tensors.items()}
+
+
+def load(folder: str | os.PathLike[str], backbone: nn.Module | None = None) -> Classifier:
+    """Open a folder that `save` or training wrote, in eval mode.
+
+    It needs no network, unpickles nothing and imports nothing: a method of your own must be
+    registered first.
+
+    Args:
+        backbone: For a model that was built on a module of yours, a fresh one. It gets the saved weights.
+    """
     folder = Path(folder)
     for name in (CONFIG_FILE, WEIGHTS_FILE):
         if not (folder / name).is_file():
             raise FileNotFoundError(f"{folder} is not a saved model: it has no {name}")
     try:
-        version = json.loads((folder / CONFIG_FILE).read_bytes())["fgvc_layers_format"]
+        config = json.loads((folder / CONFIG_FILE).read_bytes())
+        cfg, name = config["pretrained_cfg"], config["architecture"].removeprefix(ARCHITECTURE_PREFIX)
+        # timm's `save_for_hf` writes no version, and keeps our arguments in `pretrained_cfg`.
+        version = FORMAT_VERSION if "factory_args" in cfg else config["fgvc_layers_format"]
+        args = cfg.get("factory_args") or config["model_args"]
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{folder / CONFIG_FILE} is damaged, or not from fgvc_layers: {error!r}") from error
-    if version != FORMAT_VERSION:
-        raise ValueError(f"{folder} has format {version}, and this release reads {FORMAT_VERSION}; upgrade")
+    check_format(version, folder)
+    if name not in METHODS:
+        raise ValueError(f"{folder} holds the method {name!r}; first import the file that registers it")
+    if backbone is not None and not str(args.get("backbone")).startswith(OWN_MODULE):
+        raise ValueError(f"{folder} builds its own backbone, {args.get('backbone')!r}; pass none")
+
+    own = {} if backbone is None else {"backbone": backbone}
+    model = METHODS[name].factory(**{**METHODS[name].former_defaults, **args, **own})
     try:
-        model = timm.create_model(f"local-dir:{folder}", pretrained=True)
+        model.load_state_dict(load_file(folder / WEIGHTS_FILE))
     except (RuntimeError, SafetensorError) as error:
-        raise ValueError(f"{folder / WEIGHTS_FILE} is damaged, or not that of its config: {error}") from error
-    return Classifier.inside(model).eval()
+        cause = "is damaged, or not that of its config" if backbone is None else "does not fit this backbone"
+        raise ValueError(f"{folder / WEIGHTS_FILE} {cause}: {error}") from error
+    restore_config(model, config | cfg)
+    model.folder = folder.resolve()
+    return model.eval()
+
+
+def check_format(version: object, folder: Path) -> None:
+    if version not in range(1, FORMAT_VERSION + 1):
+        raise ValueError(f"{folder} has format {version}, and this release reads {FORMAT_VERSION}; upgrade")
 
 
 def save_tensors(tensors: Mapping[str, Tensor], path: Path, metadata: dict[str, str] | None = None) -> None:
@@ -77,7 +158,10 @@ def save_tensors(tensors: Mapping[str, Tensor], path: Path, metadata: dict[str, 
         name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
         for name, tensor in tensors.items()
     }
-    save_file(copies, path, metadata)
+    try:
+        save_file(copies, path, metadata)
+    except SafetensorError as error:  # a full disk, say
+        raise OSError(f"cannot write in {path.parent}: {error}") from error
 
 
 @contextmanager

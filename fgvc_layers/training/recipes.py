@@ -1,23 +1,28 @@
 """How each method is trained, as data."""
 
 import math
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
 from numbers import Real
 from typing import Any
 
 import torch
-from torch import nn
+from timm.models import group_parameters
+from torch import Tensor, nn
 
 from fgvc_layers.functional.checks import check_choice, check_count, check_fraction
-from fgvc_layers.models import FACTORIES, Classifier, Plain
+from fgvc_layers.models import METHODS, Classifier
+from fgvc_layers.models.classifier import Criterion
+from fgvc_layers.models.progressive import SCHEDULES
 from fgvc_layers.training.loss import MAPLoss
-from fgvc_layers.training.progressive import SCHEDULES, Criterion
 
 # Adam moves a weight by about the rate, whatever its size, and timm's weights differ tenfold in size.
-_RATE_PER_WEIGHT_SIZE = 3e-3
+_RATE_PER_WEIGHT_SIZE = 2e-3
 # For the same reason, an output moves by the rate times the number of features that feed it.
-# Each pair is that product, and the highest rate. A lone linear layer bears more than a deeper head.
-_LINEAR_HEAD, _DEEPER_HEAD = (4.0, 1e-2), (1.5, 3e-3)
+_FRESH_HEAD_STEP, _FITTED_HEAD_STEP, _HIGHEST_HEAD_RATE = 1.5, 0.25, 3e-3
+_SGD_RATES = {"backbone_lr": 2e-4, "head_lr": 2e-3}
+_DECAY_STEPS = 12  # a ViT-B's depth, for which layer decays are usually quoted
 
 
 @dataclass(frozen=True)
@@ -29,13 +34,20 @@ class Recipe:
         optimizer: "sgd" (with momentum 0.9) or "adamw".
         backbone_lr, head_lr: The peak rates of the pretrained and the new layers. For AdamW,
             "auto" follows the size of the backbone's weights, and the number of features; for SGD it
-            is PMG's rate.
+            is 2e-4 and 2e-3. A `backbone_lr` of 0 freezes the backbone.
         warmup: The share of all steps over which the rates rise; a cosine then takes them to zero.
         loss: "cross_entropy", or "map" for `MAPLoss`, which takes no label smoothing.
-        schedule, jigsaw: PMG only; see `progressive_step`.
+        schedule, jigsaw: For the model's `losses`; see `progressive_step`.
         max_grad_norm: Clip the gradients to this norm; 0 does not clip.
         crop_pct: The image's side as a share of the resized photo that it is cropped from.
         crop_mode: "squash" resizes a photo to the image's shape; "center" keeps its aspect ratio.
+        min_crop_area: Training crops cover this share of the photo or more. 0 takes a crop of the
+            size that validation takes instead, with 8 px of padding.
+        trivial_augment: Distort each training crop by one random operation (Müller and Hutter 2021).
+        frozen_fit: Start by fitting the classifiers on the frozen features, as epoch 0.
+        layer_decay: The backbone's rate falls by this factor for each twelfth of its depth, from the top.
+        freeze_norms: Keep the statistics of the backbone's BatchNorms; "auto" does where it has learned any.
+        balance: Learn every class as if all had equally many photos.
     """
 
     epochs: int
@@ -52,17 +64,25 @@ class Recipe:
     max_grad_norm: float = 0.0
     crop_pct: float = 0.875
     crop_mode: str = "center"
+    min_crop_area: float = 0.0
+    trivial_augment: bool = False
+    frozen_fit: bool = False
+    layer_decay: float = 1.0
+    freeze_norms: bool | str = False
+    balance: bool = False
 
     def __post_init__(self) -> None:
-        check_count("epochs", self.epochs)
+        check_count("epochs", self.epochs, minimum=0)
         check_count("batch_size", self.batch_size)
         check_choice("optimizer", self.optimizer, ("sgd", "adamw"))
         check_choice("loss", self.loss, ("cross_entropy", "map"))
         check_choice("schedule", self.schedule, SCHEDULES)
         check_choice("crop_mode", self.crop_mode, ("center", "squash"))
-        check_choice("jigsaw", self.jigsaw, (True, False))
-        check_fraction("warmup", self.warmup)
-        check_fraction("label_smoothing", self.label_smoothing)
+        check_choice("freeze_norms", self.freeze_norms, ("auto", True, False))
+        for name in ("jigsaw", "trivial_augment", "frozen_fit", "balance"):
+            check_choice(name, getattr(self, name), (True, False))
+        for name in ("warmup", "label_smoothing", "min_crop_area", "layer_decay"):
+            check_fraction(name, getattr(self, name))
         if check_fraction("crop_pct", self.crop_pct) == 0:
             raise ValueError("crop_pct must be above 0, got 0")
         for name in ("backbone_lr", "head_lr", "weight_decay", "max_grad_norm"):
@@ -73,17 +93,23 @@ class Recipe:
                 raise ValueError(f"{name} must be a finite number of at least 0, got {value!r}")
 
     def resolved_for(self, model: Classifier) -> "Recipe":
-        """This recipe with a number for each "auto"."""
-        rates: dict[str, Any] = {}
-        for name, for_adamw in (("backbone_lr", _backbone_rate), ("head_lr", _head_rate)):
+        """This recipe with a value for each "auto"."""
+        values: dict[str, Any] = {}
+        for name, for_adamw in (("backbone_lr", _backbone_rate), ("head_lr", self._head_rate)):
             if getattr(self, name) == "auto":
-                for_sgd = getattr(PAPER_RECIPES["pmg_paper"], name)
-                rates[name] = for_sgd if self.optimizer == "sgd" else for_adamw(model)
-        return replace(self, **rates)
+                values[name] = _SGD_RATES[name] if self.optimizer == "sgd" else for_adamw(model)
+        if self.freeze_norms == "auto":
+            values["freeze_norms"] = any(map(has_statistics, batch_norms(model.backbone)))
+        return replace(self, **values)
+
+    def _head_rate(self, model: Classifier) -> float:
+        step = _FITTED_HEAD_STEP if self.frozen_fit else _FRESH_HEAD_STEP
+        return float(f"{min(step / model.num_features, _HIGHEST_HEAD_RATE):.1g}")
 
     def make_optimizer(self, model: Classifier) -> torch.optim.Optimizer:
         resolved = self.resolved_for(model)
-        groups = model.parameter_groups(float(resolved.backbone_lr), float(resolved.head_lr))
+        backbone, new = model.parameter_groups(float(resolved.backbone_lr), float(resolved.head_lr))
+        groups = [*_decayed(backbone, model, self.layer_decay), new]
         if self.optimizer == "sgd":
             return torch.optim.SGD(groups, momentum=0.9, weight_decay=self.weight_decay, fused=True)
         # Transformers are fine-tuned without decay on their norms, biases and position tables.
@@ -96,8 +122,14 @@ class Recipe:
         ]
         return torch.optim.AdamW(split, weight_decay=self.weight_decay, fused=True)
 
-    def make_criterion(self) -> Criterion:
-        return MAPLoss() if self.loss == "map" else nn.CrossEntropyLoss(label_smoothing=self.label_smoothing)
+    def make_criterion(self, class_counts: Tensor | None = None) -> Criterion:
+        """The loss. `balance` needs each class's number of training photos, on the logits' device."""
+        loss = MAPLoss() if self.loss == "map" else nn.CrossEntropyLoss(label_smoothing=self.label_smoothing)
+        if not self.balance or class_counts is None:
+            return loss
+        # The counts explain the classes' frequencies, so the logits need not (Menon et al. 2021).
+        log_counts = (class_counts.clamp(min=1) / class_counts.max()).log()
+        return lambda logits, labels: loss(logits + log_counts, labels)
 
     def lr_factor(self, step: int, total_steps: int) -> float:
         """The share of the peak rates to use at `step`, counted from 0."""
@@ -113,45 +145,54 @@ def _backbone_rate(model: Classifier) -> float:
     return float(f"{_RATE_PER_WEIGHT_SIZE * size:.2g}")
 
 
-def _head_rate(model: Classifier) -> float:
-    rate_times_features, highest = _LINEAR_HEAD if isinstance(model, Plain) else _DEEPER_HEAD
-    return float(f"{min(rate_times_features / model.num_features, highest):.1g}")
+def _decayed(group: dict[str, Any], model: Classifier, decay: float) -> list[dict[str, Any]]:
+    """Split the backbone's group by depth, with lower rates nearer the input."""
+    if decay == 1:
+        return [group]
+    depth_of = group_parameters(model, model.group_matcher(), reverse=True)
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    layers = defaultdict(list)
+    for parameter in group["params"]:
+        layers[depth_of[names[parameter]]].append(parameter)
+    top = max(*layers, 1)
+    return [
+        {"params": layers[depth], "lr": group["lr"] * decay ** (_DECAY_STEPS * (1 - depth / top))}
+        for depth in sorted(layers)
+    ]
 
 
-_DEFAULT = Recipe(
-    epochs=30,
-    batch_size=16,
-    optimizer="adamw",
-    backbone_lr="auto",
-    head_lr="auto",
-    weight_decay=0.05,
-    warmup=0.08,
-    label_smoothing=0.1,
-    schedule="rotate",
-)
+def batch_norms(module: nn.Module) -> list[Any]:
+    return [norm for norm in module.modules() if getattr(norm, "running_var", None) is not None]
 
-PAPER_RECIPES = {
-    "pmg_paper": Recipe(
-        epochs=200,
-        batch_size=16,
-        optimizer="sgd",
-        backbone_lr=2e-4,
-        head_lr=2e-3,
-        weight_decay=5e-4,
-        crop_pct=448 / 550,
-        crop_mode="squash",
-    ),
-    # The paper gives no number of epochs.
-    "transifc_paper": Recipe(
-        epochs=30,
-        batch_size=8,
-        optimizer="adamw",
-        backbone_lr=1e-4,
-        head_lr=1e-4,
-        weight_decay=0.05,
-        loss="map",
-    ),
+
+def has_statistics(norm: Any) -> bool:
+    return bool((norm.running_var != 1).any())
+
+
+RECIPE_FIELDS = frozenset(field.name for field in fields(Recipe))
+_DEFAULT = {
+    "epochs": 4,
+    "batch_size": 8,
+    "optimizer": "adamw",
+    "backbone_lr": "auto",
+    "head_lr": "auto",
+    "weight_decay": 0.05,
+    "warmup": 0.08,
+    "max_grad_norm": 1.0,
+    "crop_pct": 1.0,
+    "crop_mode": "squash",
+    "min_crop_area": 0.5,
+    "trivial_augment": True,
+    "frozen_fit": True,
+    "layer_decay": 0.8,
+    "freeze_norms": "auto",
+    "balance": True,
 }
+
+
+def recipe_from(settings: Mapping[str, Any]) -> Recipe:
+    """The recipe among settings that may hold a factory's arguments too."""
+    return Recipe(**{key: settings[key] for key in RECIPE_FIELDS & settings.keys()})
 
 
 def default_recipe(method: str) -> Recipe:
@@ -160,6 +201,13 @@ def default_recipe(method: str) -> Recipe:
     >>> default_recipe("pmg").optimizer
     'adamw'
     """
-    check_choice("method", method, tuple(FACTORIES))
-    # PMG's heads are as wide on any backbone.
-    return replace(_DEFAULT, head_lr=1e-3) if method == "pmg" else _DEFAULT
+    check_choice("method", method, tuple(METHODS))
+    return recipe_from({**_DEFAULT, **METHODS[method].recipes.get("default", {})})
+
+
+PAPER_RECIPES = {
+    name: recipe_from(settings)
+    for method in METHODS.values()
+    for name, settings in method.recipes.items()
+    if name != "default"
+}

@@ -46,9 +46,12 @@ class Replay:
         self, function: Callable[..., Tensor], inputs: Sequence[Tensor], variant: Hashable
     ) -> Tensor:
         """Return `function(*inputs)`. Calls with equal `variant` and shapes must do the same work."""
-        key = (variant, *((x.shape, x.dtype) for x in inputs))
+        is_on, dtype = torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda")
+        key = (variant, is_on, dtype, *((x.shape, x.dtype) for x in inputs))
         self._calls[key] += 1
-        with torch.cuda.device(self._device), _timed_convolutions():
+        # With autocast's cache on, a recording would read casts of the weights that were made before it.
+        uncached = torch.autocast("cuda", dtype, enabled=is_on, cache_enabled=False)
+        with torch.cuda.device(self._device), _timed_convolutions(), uncached:
             if self._calls[key] <= _EAGER_CALLS:
                 return self._run_on_own_stream(function, inputs)
             if key not in self.recordings:

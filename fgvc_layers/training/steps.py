@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Hashable
 from contextlib import nullcontext
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -11,32 +12,27 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from fgvc_layers.functional.checks import check_choice
-from fgvc_layers.models import PMG
-from fgvc_layers.models.compilation import compile_blocks
-from fgvc_layers.training.progressive import SCHEDULES, Criterion, progressive_step
+from fgvc_layers.models.classifier import Classifier, Criterion
+from fgvc_layers.models.progressive import SCHEDULES
+from fgvc_layers.training.compilation import CompiledBlocks
 from fgvc_layers.training.replay import DeviceRates, Replay
-from fgvc_layers.training.update import Update, autocast_to
-
-# One class of block is compiled for each stage's shape, mode and batch size; torch stops at 8.
-_COMPILATIONS_PER_CLASS = 128
+from fgvc_layers.training.update import Update, autocast_to, check_batch
 
 
 class _Step:
     def __init__(self, model: nn.Module, compile: bool) -> None:
-        self.model, self._compiled = model, compile
+        self.model, self._blocks = model, CompiledBlocks(model) if compile else None
         self._device = next(model.parameters()).device
-        if compile:
-            compile_blocks(model)
-        # DDP finds PMG's idle heads on the host at each update, which a graph cannot do.
+        # DDP finds idle parameters on the host at each update, which a graph cannot do.
         distributed = any(isinstance(module, DistributedDataParallel) for module in model.modules())
         self.replay = (
             Replay(self._device) if compile and self._device.type == "cuda" and not distributed else None
         )
 
     def _run(self, function: Callable[..., Tensor], *inputs: Tensor, variant: Hashable) -> Tensor:
-        if not self._compiled:
+        if self._blocks is None:
             return function(*inputs)
-        with torch._dynamo.config.patch(recompile_limit=_COMPILATIONS_PER_CLASS):
+        with self._blocks.in_use():
             if self.replay is None:
                 return function(*inputs)
             return self.replay(function, inputs, (variant, self.model.training))
@@ -45,10 +41,10 @@ class _Step:
 class TrainStep(_Step):
     """Trains on a batch at each call, and returns the loss of each update made: (updates,).
 
-    A PMG model gets `progressive_step`, whose options these are; any other gets one update.
+    The model's `losses` says which updates those are. The options are those of `progressive_step`.
 
     Args:
-        compile: Compile the model's repeated blocks in place and, on one CUDA device, replay the
+        compile: Compile the model's repeated blocks, for this step alone, and, on one CUDA device, replay the
             whole step as a CUDA graph. That needs a fused optimiser. Replays follow its learning
             rates and draw fresh jigsaws; its other settings stay as they were when recorded.
 
@@ -74,31 +70,30 @@ class TrainStep(_Step):
         super().__init__(model, compile)
         self.iteration = 0
         self._update = Update(optimizer, **update_options)
-        self._schedule, self._jigsaw, self._criterion = schedule, jigsaw, criterion
-        self._pmg = next((module for module in model.modules() if isinstance(module, PMG)), None)
+        self._criterion, self._options = criterion, {"schedule": schedule, "jigsaw": jigsaw}
+        self._classifier = next(
+            (module for module in model.modules() if isinstance(module, Classifier)), None
+        )
         self._rates = nullcontext() if self.replay is None else DeviceRates(optimizer, self._device)
 
     def __call__(self, images: Tensor, labels: Tensor) -> Tensor:
-        turn = self.iteration % self._pmg.num_stages if self._pmg and self._schedule == "rotate" else 0
+        classifier, options = self._classifier, {**self._options, "iteration": self.iteration}
+        check_batch(classifier, images)
+        # Any other module has the contract's default: one update.
+        losses_of = (
+            classifier.losses if classifier else partial(Classifier.losses, cast(Classifier, self.model))
+        )
+
+        def train(images: Tensor, labels: Tensor) -> Tensor:
+            losses = losses_of(self.model, images, labels, self._criterion, **options)
+            return torch.stack(self._update(losses, images.device))
+
         with self._rates:
-            losses = self._run(self._train, images, labels, variant=turn)
+            losses = self._run(
+                train, images, labels, variant=classifier and classifier.losses_variant(**options)
+            )
         self.iteration += 1
         return losses
-
-    def _train(self, images: Tensor, labels: Tensor) -> Tensor:
-        if self._pmg is None:
-            return self._update(lambda: self._criterion(self.model(images), labels), images.device)[None]
-        losses = progressive_step(
-            self.model,
-            images,
-            labels,
-            schedule=self._schedule,
-            iteration=self.iteration,
-            criterion=self._criterion,
-            jigsaw=self._jigsaw,
-            **vars(self._update),
-        )
-        return torch.stack(losses)
 
 
 class PredictStep(_Step):

@@ -1,6 +1,6 @@
-"""One update of the weights, with mixed precision and clipping."""
+"""Updating the weights, with mixed precision and clipping."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
@@ -14,9 +14,17 @@ def autocast_to(dtype: torch.dtype | None, device: torch.device) -> AbstractCont
     return nullcontext() if dtype is None else torch.autocast(device.type, dtype)
 
 
+def check_batch(model: object, images: Tensor) -> None:
+    if len(images) < (fewest := getattr(model, "min_batch_size", 1)):
+        raise ValueError(
+            f"{type(model).__name__} needs {fewest} images a batch or more, got {len(images)}; "
+            "use drop_last=True"
+        )
+
+
 @dataclass
 class Update:
-    """One forward pass, backward pass and optimiser step."""
+    """A backward pass and an optimiser step for each of a batch's losses."""
 
     optimizer: Optimizer
     backward: Callable[[Tensor], object] | None = None
@@ -28,11 +36,20 @@ class Update:
         if self.max_grad_norm is not None and not self.max_grad_norm > 0:
             raise ValueError(f"max_grad_norm must be above 0, or None, got {self.max_grad_norm}")
 
-    def __call__(self, compute_loss: Callable[[], Tensor], device: torch.device) -> Tensor:
-        # None, not zero: momentum and weight decay would go on moving the heads that sit this one out.
+    def __call__(self, losses: Iterator[Tensor], device: torch.device) -> list[Tensor]:
+        """Each loss is computed only once the one before has moved the weights. Returns them detached."""
+        done: list[Tensor] = []
+        while True:
+            with autocast_to(self.autocast_dtype, device):
+                loss = next(losses, None)
+            if loss is None:
+                return done
+            self._descend(loss)
+            done.append(loss.detach())
+
+    def _descend(self, loss: Tensor) -> None:
+        # None, not zero: momentum and weight decay would go on moving the heads that sit an update out.
         self.optimizer.zero_grad(set_to_none=True)
-        with autocast_to(self.autocast_dtype, device):
-            loss = compute_loss()
         scaled = loss if self.scaler is None else self.scaler.scale(loss)
         (self.backward or Tensor.backward)(scaled)
         if self.max_grad_norm is not None:
@@ -48,7 +65,6 @@ class Update:
             self.scaler.update()
         # An autocast block around the caller would keep serving the weights from before this step.
         torch.clear_autocast_cache()
-        return loss.detach()
 
 
 def _start_momentum(optimizer: Optimizer) -> None:

@@ -1,24 +1,27 @@
 """The whole job, from a folder of photos to a shipped model. Needs the `[train]` extra."""
 
-from fgvc_layers.workflow.demonstration import demo
-from fgvc_layers.workflow.evaluation import Evaluation, evaluate
-from fgvc_layers.workflow.explanation import Explanation, explain
-from fgvc_layers.workflow.exporting import export
-from fgvc_layers.workflow.layouts import read_dataset
-from fgvc_layers.workflow.photos import open_photo
-from fgvc_layers.workflow.prediction import Prediction, predict
-from fgvc_layers.workflow.trainer import train
+from fgvc_layers.workflow.data.datasets import read_dataset
+from fgvc_layers.workflow.data.images import open_photo
+from fgvc_layers.workflow.demo import demo
+from fgvc_layers.workflow.embed import embed
+from fgvc_layers.workflow.evaluate import Evaluation, evaluate
+from fgvc_layers.workflow.explain import Explanation, explain
+from fgvc_layers.workflow.export import export
+from fgvc_layers.workflow.predict import Prediction, predict, predict_each
+from fgvc_layers.workflow.train import train
 
 __all__ = [
     "Evaluation",
     "Explanation",
     "Prediction",
     "demo",
+    "embed",
     "evaluate",
     "explain",
     "export",
     "open_photo",
     "predict",
+    "predict_each",
     "read_dataset",
     "train",
 ]

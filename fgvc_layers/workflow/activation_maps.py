@@ -8,20 +8,23 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fgvc_layers.models import Classifier
-from fgvc_layers.workflow.photos import progress_bar
+from fgvc_layers.models.submodules import first_tensor
+from fgvc_layers.workflow.progress import progress
 
 _SCORE_CAM_BATCH = 16
 
 
 @contextmanager
 def recording(layers: list[nn.Module]) -> Iterator[dict[nn.Module, Tensor]]:
-    """Collect each layer's latest output, and leave no hook behind."""
+    """Collect each layer's first output, which is of the whole image, and leave no hook behind."""
     outputs: dict[nn.Module, Tensor] = {}
+
+    def keep(layer: nn.Module, _: object, output: object) -> None:
+        outputs.setdefault(layer, first_tensor(output))
+
     with ExitStack() as hooks:
         for layer in layers:
-            hooks.enter_context(
-                layer.register_forward_hook(lambda module, _, out: outputs.update({module: out}))
-            )
+            hooks.enter_context(layer.register_forward_hook(keep))
         yield outputs
 
 
@@ -34,7 +37,7 @@ def grad_cam(maps: Tensor, gradient: Tensor) -> Tensor:
 def score_cam(maps: Tensor, model: Classifier, image: Tensor, target: int) -> Tensor:
     """Score-CAM (Wang et al. 2020): weigh each channel by the class's probability under it as a mask."""
     weights = []
-    for channels in progress_bar(maps[0].split(_SCORE_CAM_BATCH), "Score-CAM"):
+    for channels in progress(maps[0].split(_SCORE_CAM_BATCH), "Score-CAM"):
         masks = _unit_range(F.interpolate(channels[:, None].float(), image.shape[2:], mode="bilinear"))
         weights.append(model(image * masks.to(image.dtype)).float().softmax(1)[:, target])
     return _weighted_sum(maps, torch.cat(weights))

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from fgvc_layers.functional.checks import check_choice
 from fgvc_layers.models.saving import replacing
-from fgvc_layers.workflow.photos import open_photo
+from fgvc_layers.workflow.data.images import open_photo
+from fgvc_layers.workflow.outputs import check_output, printable, writing
 
 _PANEL_INCHES, _PANEL_PIXELS = 2.2, 512
 # matplotlib's own font has no Chinese, Japanese or Korean.
@@ -22,7 +23,7 @@ _WIDER_FONTS = ("Noto Sans CJK JP", "Arial Unicode MS", "Microsoft YaHei", "Malg
 
 
 class Row(NamedTuple):
-    """A photo, and maps (H, W) to lay over its `box`: heat for floats, a spotlight for booleans."""
+    """A photo, and what to lay over its `box`: see `Classifier.overlays`."""
 
     path: Path
     title: str
@@ -30,15 +31,14 @@ class Row(NamedTuple):
     overlays: Mapping[str, Tensor]
 
 
-def check_picture_path(path: Path, sources: Sequence[Path]) -> None:
+def check_picture_path(path: Path) -> None:
     check_choice(
         "the picture's suffix", path.suffix.lower(), (".png", ".jpg", ".jpeg", ".webp", ".pdf", ".svg")
     )
-    if path.exists() and any(path.samefile(source) for source in sources):
-        raise ValueError(f"the picture would overwrite the photo {path}; choose another name")
+    check_output(path)
 
 
-def draw_curves(metrics: Sequence[Mapping[str, float]], path: Path) -> None:
+def draw_curves(metrics: Sequence[Mapping[str, Any]], path: Path) -> None:
     figure = Figure(figsize=(8, 3), layout="constrained")
     curves = {"train_loss": "training loss", "val_top1": "held-out top-1 (%)"}
     for axes, (key, title) in zip(figure.subplots(1, 2), curves.items(), strict=True):
@@ -46,7 +46,8 @@ def draw_curves(metrics: Sequence[Mapping[str, float]], path: Path) -> None:
         axes.set(title=title, xlabel="epoch")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         axes.grid(alpha=0.3)
-    _save(figure, path)
+    with replacing(path) as partial:
+        figure.savefig(partial, format="png", dpi=100)
 
 
 def draw_rows(rows: Sequence[Row], path: Path) -> None:
@@ -65,9 +66,9 @@ def draw_rows(rows: Sequence[Row], path: Path) -> None:
             axes.set(xlim=(0, width), ylim=(height, 0))
             axes.set_axis_off()
             # parse_math: a class name may hold dollar signs.
-            text = title.encode(errors="replace").decode()
-            axes.set_title(text, fontsize=9, fontfamily=fonts, parse_math=False, usetex=False)
-    _save(figure, path)
+            axes.set_title(printable(title), fontsize=9, fontfamily=fonts, parse_math=False, usetex=False)
+    with writing(path) as partial:
+        figure.savefig(partial, format=path.suffix[1:].lower(), dpi=100)
 
 
 def _lay_over(axes: Any, overlay: Tensor | None, box: tuple[float, float, float, float]) -> None:
@@ -77,15 +78,12 @@ def _lay_over(axes: Any, overlay: Tensor | None, box: tuple[float, float, float,
         axes.add_patch(
             Rectangle((left, top), right - left, bottom - top, fill=False, color="white", linestyle=":")
         )
+    elif overlay.ndim == 1:
+        corner, far = overlay.view(2, 2).numpy() * (right - left, bottom - top) + (left, top)
+        axes.add_patch(Rectangle(corner, *(far - corner), fill=False, color="yellow", linewidth=2))
     elif overlay.dtype == torch.bool:
         shade = np.zeros((*overlay.shape, 4))
         shade[..., 3] = np.where(overlay.numpy(), 0, 0.7)
         axes.imshow(shade, extent=extent, interpolation="nearest")
     else:
         axes.imshow(overlay.numpy(), extent=extent, cmap="inferno", alpha=0.6, interpolation="bilinear")
-
-
-def _save(figure: Figure, path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as partial:
-        figure.savefig(partial, format=path.suffix[1:].lower(), dpi=100)

@@ -4,7 +4,7 @@ import torch
 
 from fgvc_layers.functional.checks import check_choice
 
-_DTYPES = {"no": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+AUTOCAST_DTYPES = {"no": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def has_fast_bf16(device: torch.device) -> bool:
@@ -14,11 +14,11 @@ def has_fast_bf16(device: torch.device) -> bool:
     return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
-def autocast_dtype_for(precision: str, device: torch.device) -> torch.dtype | None:
-    check_choice("precision", precision, ("auto", *_DTYPES))
-    if precision == "auto":
-        precision = "bf16" if has_fast_bf16(device) else "fp16" if device.type == "cuda" else "no"
-    return _DTYPES[precision]
+def resolve_precision(precision: str, device: torch.device) -> str:
+    check_choice("precision", precision, ("auto", *AUTOCAST_DTYPES))
+    if precision != "auto":
+        return precision
+    return "bf16" if has_fast_bf16(device) else "fp16" if device.type == "cuda" else "no"
 
 
 def prediction_dtype(device: torch.device) -> torch.dtype | None:

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from benchmarks import baselines
+from fgvc_layers import CovariancePool, FocusCrop, GeMPool
 from tests import references
 
 
@@ -23,3 +24,12 @@ def test_jigsaws_move_whole_tiles(shuffle):
     permutation = shuffled[:, 0, ::2, ::2].flatten(1)
     assert sorted(permutation[0].tolist()) == list(range(16)) != permutation[0].tolist()
     assert torch.equal(shuffled, references.jigsaw(images, (4, 4), permutation))
+
+
+def test_pools_and_the_crop_compute_what_ours_do():
+    maps, pool, crop = torch.randn(2, 6, 9, 9), CovariancePool(6, 4), FocusCrop(5)
+    torch.testing.assert_close(baselines.gem(maps, 3), GeMPool()(maps))
+    torch.testing.assert_close(baselines.covariance_root(maps, pool.project), pool(maps))
+    torch.testing.assert_close(
+        baselines.crop_by_grid_sample(maps, crop.boxes(maps[:, 0]), 5), crop(maps, maps[:, 0])
+    )

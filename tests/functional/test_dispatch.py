@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -36,11 +37,16 @@ def test_float64_stays_in_pytorch(launches):
     assert launches == ["ranks"]  # of the jigsaw's own float32 draws
 
 
-def test_a_gpu_without_triton_uses_pytorch(monkeypatch):
+@pytest.mark.parametrize("missing", ["triton", "C compiler"])
+def test_a_gpu_without_triton_or_its_compiler_uses_pytorch(missing, monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     assert dispatch.runs_triton.__wrapped__(torch.device("cuda"))
-    monkeypatch.setitem(sys.modules, "triton", None)
+    if missing == "triton":
+        monkeypatch.setitem(sys.modules, "triton", None)
+    else:
+        monkeypatch.delenv("CC", raising=False)
+        monkeypatch.setenv("PATH", "")
     assert not dispatch.runs_triton.__wrapped__(torch.device("cuda"))
 
 
@@ -86,8 +92,9 @@ def test_each_operator_agrees_with_its_fake(device, layout):
             assert a.stride() == b.stride(), op
 
 
-def test_a_compiled_graph_keeps_the_operators_and_so_the_kernels():
-    head, graphs = PMGStageHead(4, 2, 4, 4), []
+def test_a_compiled_graph_has_our_operators_only_where_kernels_run(device):
+    torch.compiler.reset()
+    head, graphs = PMGStageHead(4, 2, 4, 4).to(device).eval(), []
 
     def layers(x):
         return FFA(2)(x), JigsawShuffle(2)(x), head(x)
@@ -96,6 +103,8 @@ def test_a_compiled_graph_keeps_the_operators_and_so_the_kernels():
         graphs.append(graph.print_readable(print_output=False))
         return graph
 
-    torch.compile(layers, backend=backend, fullgraph=True)(torch.randn(2, 4, 4, 4))
-    for name in ("select", "ranks", "jigsaw", "norm_relu_max"):
-        assert f"ops.fgvc_layers.{name}" in graphs[0]
+    x = torch.randn(2, 4, 4, 4, device=device)
+    with torch.no_grad():
+        torch.compile(layers, backend=backend, fullgraph=True)(x)
+    found = set(re.findall(r"ops.fgvc_layers.(\w+)", graphs[0]))
+    assert found == ({"select", "ranks", "jigsaw", "norm_relu_max"} if dispatch.uses_kernel(x) else set())

@@ -11,7 +11,8 @@ import torch
 
 import fgvc_layers.kernels
 from fgvc_layers.functional import jigsaw, norm_pool, select_tokens, selection, similarity, tiles
-from fgvc_layers.layers.stage_head import norm_and_pool
+from fgvc_layers.kernels.launching import launch
+from fgvc_layers.layers.norm_relu_max import NormBeforeMax
 from tests import references
 from tests.conftest import HAS_CUDA
 from tests.references import SIMILARITIES, assert_near, laid_out
@@ -33,7 +34,7 @@ def test_every_kernel_compiles_ahead_of_time(architecture):
 
 
 @pytest.mark.parametrize("layout", ["dense", "permuted", "sliced"])
-def test_each_kernel_equals_its_twin(launches, layout):
+def test_each_kernel_equals_its_pytorch_form(launches, layout):
     tokens = laid_out(torch.randn(19, 37, 70, device=DEVICE), layout)
     weight, bias = torch.randn(2, 70, device=DEVICE)
     pooled, place, standardised, *moments = norm_pool.pool_then_normalise(
@@ -83,23 +84,45 @@ def test_large_inputs_are_right_at_their_far_end(launches, shape):
         jigsaw(tokens[:, None], 2, permutation)[-1:], jigsaw(last[:, None], 2, permutation[-1:])
     )
 
-    norm = torch.nn.BatchNorm2d(shape[1]).cuda().eval()
+    norm = NormBeforeMax(shape[1]).cuda().eval()
     maps = [x[..., None].requires_grad_() for x in (tokens, last)]
-    pooled = [norm_and_pool(x, norm) for x in maps]
+    pooled = [norm(x) for x in maps]
     whole, alone = torch.autograd.grad([result.sum() for result in pooled], maps)
     assert torch.equal(pooled[0][-1:], pooled[1])
     assert torch.equal(whole[-1:], alone)
     assert "spread_gradient" in launches
 
 
-def test_tokens_too_wide_for_the_kernels_are_scored_by_the_twin(launches):
+def test_tokens_too_wide_for_the_kernels_are_scored_in_pytorch(launches):
     tokens = torch.randn(1, 3, 8193, device=DEVICE)
     assert_near(select_tokens(tokens, 2).scores, references.scores(tokens, "cosine"), 1e-4)
     assert launches == ["top_tokens"]
 
 
+def test_a_remembered_launch_serves_only_arguments_of_its_kind():
+    compiled_for, replayed = [], []
+
+    class Kernel:
+        fn, arg_names = object(), ("x", "count", "BLOCK")
+
+        def __getitem__(self, grid):
+            return lambda *args, **_: (
+                compiled_for.append(args) or {(*grid, 1, 1): lambda *args: replayed.append(args)}
+            )
+
+    values = torch.zeros(16)
+    calls = [(values, 4, 8), (values[1:], 4, 8), (values.half(), 4, 8), (values, 4.0, 8), (values, 4, 16)]
+    for x, count, block in calls:
+        launch(Kernel(), 2, (x,), count, BLOCK=block)
+    assert (len(compiled_for), replayed) == (len(calls), [])
+    fresh = torch.ones(16)
+    launch(Kernel(), 2, (fresh,), 4, BLOCK=8)
+    assert (len(compiled_for), replayed) == (len(calls), [(fresh, 4, 8)])
+
+
+@pytest.mark.cuda
 @pytest.mark.parametrize("scorer", SIMILARITIES)
-def test_a_remembered_launch_serves_no_other_alignment_or_dtype(launches, scorer):
+def test_a_real_remembered_launch_serves_no_other_alignment_or_dtype(launches, scorer):
     values = torch.randn(2 * 32 * 64 + 1, device=DEVICE)
     for flat in (values[:-1], values[1:], values[:-1].half(), values[:-1] * 2):
         tokens = flat.view(2, 32, 64)

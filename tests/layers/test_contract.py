@@ -5,9 +5,12 @@ import pickle
 
 import pytest
 import torch
+from accelerate import cpu_offload
 from torch import nn
+from torch.autograd import forward_ad
+from torchvision.models.feature_extraction import create_feature_extractor, get_graph_node_names
 
-from fgvc_layers import FFA, HSFA, JigsawShuffle, PMGStageHead
+from fgvc_layers import FFA, HSFA, CovariancePool, FocusCrop, GeMPool, JigsawShuffle, PMGStageHead
 from tests.references import FLOATS, SIMILARITIES, assert_near, laid_out
 
 
@@ -20,12 +23,25 @@ class TwoStages(nn.Module):
         return self.hsfa([x, x[:, :3, :5]])
 
 
+class ScoredByItself(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.crop = FocusCrop((4, 5))
+
+    def forward(self, x):
+        return self.crop(x, x[:, 0])
+
+
 LAYERS = {
     **{f"ffa-{similarity}": FFA(5, similarity) for similarity in SIMILARITIES},
     "hsfa": TwoStages(["max", FFA(3, reduce="mean")]),
     "hsfa-grid": TwoStages(["max", "avg"], 3),
     "jigsaw": JigsawShuffle(3, p=0.9),
     "head": PMGStageHead(6, 4, 8, 10),
+    "gem": GeMPool(),
+    "covariance": CovariancePool(6, 4),
+    "bilinear": CovariancePool(6, 4, "bilinear"),
+    "focus-crop": ScoredByItself(),
 }
 
 
@@ -116,6 +132,74 @@ def test_compiles_with_dynamic_shapes_in_either_mode(layer, x):
     for training, images in [(True, x), (True, x[:4]), (False, laid_out(x, "permuted"))]:
         layer.train(training)
         assert_same(output_and_gradient(compiled, images), output_and_gradient(layer, images))
+
+
+@pytest.fixture(params=["pytorch", "triton"])
+def path(request):
+    if request.param == "triton":
+        request.getfixturevalue("launches")
+
+
+@pytest.mark.filterwarnings("error:.*batching rule")
+@pytest.mark.parametrize("training", [True, False])
+def test_every_way_to_differentiate_agrees(path, layer, x, training):
+    # torch.func refuses any BatchNorm that updates its statistics.
+    layer = torch.func.replace_all_batch_norm_modules_(layer) if training else layer.eval()
+    output, gradient = output_and_gradient(layer, x)
+    weights, tangent = (
+        torch.linspace(-1, 2, output.numel(), device=x.device).view(output.shape),
+        torch.randn_like(x),
+    )
+
+    def loss(x):
+        torch.manual_seed(1)
+        return (layer(x) * weights).sum()
+
+    assert gradient.abs().max() > 0
+    assert_near(torch.func.grad(loss)(x), gradient, 1e-3)
+    with forward_ad.dual_level():
+        by_duals = forward_ad.unpack_dual(loss(forward_ad.make_dual(x, tangent))).tangent
+    for slope in (by_duals, torch.func.jvp(loss, (x,), (tangent,))[1]):
+        assert slope.item() == pytest.approx((gradient * tangent).sum().item(), rel=2e-3, abs=1e-3)
+
+
+@pytest.mark.filterwarnings("error:.*batching rule")
+def test_vmap(path, layer, x):
+    layer.train(isinstance(layer, JigsawShuffle))
+    batches = torch.stack([x, x.flip(2) * 2])
+    torch.manual_seed(1)
+    mapped = torch.func.vmap(layer, randomness="same")(batches)
+    assert_near(mapped, torch.stack([output_and_gradient(layer, batch)[0] for batch in batches]), 1e-4)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_torch_fx(layer, x, training):
+    model = nn.Sequential(copy.deepcopy(layer), nn.Tanh()).train(training)
+    extractor = create_feature_extractor(model, {get_graph_node_names(model)[training ^ 1][-2]: "out"})
+    expected = output_and_gradient(layer.train(training), x)
+    assert_same(output_and_gradient(lambda x: extractor(x)["out"], x), expected)
+    assert_same(output_and_gradient(torch.fx.symbolic_trace(layer), x), expected)
+
+
+def test_hooks_fire_on_every_submodule(layer, x):
+    called = set()
+    for module in layer.modules():
+        module.register_forward_pre_hook(lambda module, _: called.add(module))
+    layer(x)
+    assert called == {module for module in layer.modules() if not isinstance(module, nn.ModuleList)}
+
+
+def test_offloaded_weights_are_fetched(layer, x):
+    for tensor in layer.state_dict().values():
+        tensor += torch.rand_like(tensor) if tensor.is_floating_point() else 0
+    expected = layer.eval()(x)
+    assert_near(cpu_offload(layer, x.device, offload_buffers=True)(x), expected, 1e-5)
+
+
+def test_exports_without_our_operators(path, layer, x):
+    program = torch.export.export(layer.eval(), (x,))
+    assert not any("fgvc_layers" in str(node.target) for node in program.graph.nodes)
+    assert_near(program.module()(x), layer(x), 1e-4)
 
 
 def test_deterministic_mode(layer, x):

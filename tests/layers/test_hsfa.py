@@ -51,7 +51,7 @@ def test_a_pool_for_each_stage_and_modules_get_tokens():
 @pytest.mark.parametrize(
     ("options", "stages", "error", "message"),
     [
-        ({}, torch.ones(2, 3, 4, 4), TypeError, "list or tuple, got Tensor"),
+        ({}, torch.ones(2, 3, 4, 4), TypeError, "tuple or dict, got Tensor"),
         ({}, [], ValueError, "at least one"),
         ({}, [torch.ones(2, 3)], ValueError, r"got \(2, 3\)"),
         ({}, [torch.ones(2, 3, 4), torch.ones(1, 3, 4)], ValueError, "batch size"),
@@ -63,3 +63,10 @@ def test_a_pool_for_each_stage_and_modules_get_tokens():
 def test_bad_input(options, stages, error, message):
     with pytest.raises(error, match=message):
         HSFA(**options)(stages)
+
+
+def test_takes_a_dict_and_drops_prefix_tokens():
+    patches = torch.randn(2, 9, 5)
+    tokens = torch.cat([torch.full((2, 2, 5), 1e3), patches], dim=1)
+    pooled = HSFA(["max", FFA(2)], num_prefix_tokens=2)({"shallow": tokens, "deep": tokens})
+    torch.testing.assert_close(pooled, torch.cat([patches.amax(1), FFA(2)(patches).flatten(1)], dim=1))

@@ -1,5 +1,7 @@
 import pytest
 import torch
+from torchvision import tv_tensors
+from torchvision.transforms import v2
 
 from fgvc_layers import JigsawShuffle
 
@@ -53,3 +55,12 @@ def test_is_the_identity_in_eval_mode():
 def test_bad_options(args, error):
     with pytest.raises(error, match=f"got {args[-1]}"):
         JigsawShuffle(*args)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_in_torchvisions_compose(training):
+    image, shuffle = tv_tensors.Image(torch.randn(3, 8, 8)), JigsawShuffle(4).train(training)
+    shuffled, label = v2.Compose([shuffle, v2.Identity()])(image, 7)
+    assert (type(shuffled), label, torch.equal(shuffled, image)) == (tv_tensors.Image, 7, not training)
+    with pytest.raises(TypeError, match="got a Mask too"):
+        shuffle(image, tv_tensors.Mask(torch.zeros(8, 8)))

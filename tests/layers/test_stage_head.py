@@ -5,15 +5,21 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch._subclasses import FakeTensorMode
 
 from fgvc_layers import PMGStageHead
-from fgvc_layers.layers.stage_head import norm_and_pool
+from fgvc_layers.functional import dispatch
+from fgvc_layers.layers.norm_relu_max import NormBeforeMax, relu_max
 from tests import references
 from tests.references import FLOATS, assert_near, laid_out, layouts
 
 
+def norm_and_pool(x, norm):
+    return relu_max(norm(x))
+
+
 def random_norm(channels, **options):
-    norm = nn.BatchNorm2d(channels, **options)
+    norm = NormBeforeMax(channels, **options)
     with torch.no_grad():
         norm.weight.normal_()[::5] = 0  # scales of both signs, and zero
         norm.bias.normal_()
@@ -63,8 +69,17 @@ def test_a_mean_that_dwarfs_the_spread(device, layout):
     assert_equals_plain_modules(x, random_norm(6), 3e-3)
 
 
-def test_scales_that_are_all_positive(device):
-    assert_equals_plain_modules(torch.randn(4, 6, 5, 5, device=device), nn.BatchNorm2d(6), 1e-4)
+@pytest.mark.parametrize("training", [True, False])
+def test_scales_that_are_all_positive(device, training):
+    norm = random_norm(6).train(training)
+    norm.weight.data.abs_().add_(0.1)
+    assert_equals_plain_modules(torch.randn(4, 6, 5, 5, device=device), norm, 1e-4)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_second_derivatives(training):
+    norm, x = random_norm(3).double().train(training), torch.randn(3, 3, 2, 2).double().requires_grad_()
+    assert torch.autograd.gradgradcheck(lambda x: norm_and_pool(x, norm).square(), x)
 
 
 def test_cumulative_running_statistics(device):
@@ -102,19 +117,13 @@ def test_the_head_is_the_papers_sequence(device):
 
 
 @pytest.mark.parametrize(
-    "norm",
-    [
-        nn.SyncBatchNorm(6),
-        nn.GroupNorm(2, 6),
-        nn.BatchNorm2d(6, affine=False),
-        nn.BatchNorm2d(6, track_running_stats=False),
-    ],
-    ids=repr,
+    "change", [nn.SyncBatchNorm.convert_sync_batchnorm, torch.func.replace_all_batch_norm_modules_]
 )
-def test_another_norm_runs_as_itself(launches, norm):
-    x = torch.randn(2, 6, 4, 4)
-    torch.testing.assert_close(norm_and_pool(x, norm.eval()), references.norm_relu_max(x, norm))
-    assert launches == []
+def test_tools_that_change_batch_norms_reach_the_tail(change):
+    head, x = PMGStageHead(3, 0, 8, 12), torch.randn(2, 3, 4, 4)
+    head.norm = random_norm(12)
+    head = change(head).eval()
+    torch.testing.assert_close(head(x), references.norm_relu_max(head.conv(head.project(x)), head.norm))
 
 
 def test_a_hook_on_the_norm_fires():
@@ -124,17 +133,34 @@ def test_a_hook_on_the_norm_fires():
     assert shapes == [(2, 12, 4, 4)]
 
 
-@pytest.mark.cuda
-@pytest.mark.parametrize(("side", "fused"), [(14, False), (56, True)])
+@pytest.mark.parametrize(("side", "fused"), [(14, False), (28, False), (56, True)])
 def test_an_eager_gpu_fuses_large_maps_alone(side, fused, monkeypatch):
-    monkeypatch.undo()
-    x = torch.randn(16, 1024, side, side, device="cuda", requires_grad=True)
-    norm = torch.nn.BatchNorm2d(1024).cuda()
-    pooled = norm_and_pool(x, norm)
-    assert ("NormReluMax" in pooled.grad_fn.name()) == fused
-    assert_near(pooled, references.norm_relu_max(x, norm), 1e-5)
+    monkeypatch.setattr(dispatch, "runs_triton", lambda device: True)
+    with FakeTensorMode(), torch.no_grad():
+        output = NormBeforeMax(1024, device="cuda")(torch.empty(16, 1024, side, side, device="cuda"))
+    assert output.ndim == (2 if fused else 4)
 
 
-def test_wrong_channels():
-    with pytest.raises(ValueError, match=r"\(B, 3, H, W\), got \(2, 4, 4, 3\).*permute"):
-        PMGStageHead(3, 5, 8, 12)(torch.ones(2, 4, 4, 3))
+def test_other_devices_get_only_the_plain_modules_operators():
+    assert NormBeforeMax(6, device="meta")(torch.empty(2, 6, 4, 4, device="meta")).shape == (2, 6, 4, 4)
+
+
+def test_tokens_and_either_layout_give_the_same():
+    head, x = PMGStageHead(3, 5, 8, 12).eval(), torch.randn(2, 3, 4, 4)
+    tokens = torch.cat([torch.randn(2, 2, 3), x.flatten(2).mT], dim=1)
+    for options, same in [
+        ({"input_fmt": "NHWC"}, x.permute(0, 2, 3, 1)),
+        ({"num_prefix_tokens": 2}, tokens),
+    ]:
+        other = PMGStageHead(3, 5, 8, 12, **options).eval()
+        other.load_state_dict(head.state_dict())
+        torch.testing.assert_close(other(same), head(x))
+
+
+@pytest.mark.parametrize(
+    ("shape", "message"),
+    [((2, 4, 4, 3), "3 channels, got 4.*input_fmt"), ((2, 17, 3), "square.*num_prefix_tokens")],
+)
+def test_bad_input(shape, message):
+    with pytest.raises(ValueError, match=message):
+        PMGStageHead(3, 5, 8, 12)(torch.ones(shape))

@@ -41,7 +41,7 @@ def test_swins_attention_is_fused_on_any_device_but_a_cpu(monkeypatch):
     assert fused(model) == {False}
     assert fused(model.to("meta")) == {True}
     with monkeypatch.context() as patch:
-        patch.setattr("fgvc_layers.models.backbone.is_exporting", lambda: True)
+        patch.setattr("fgvc_layers.models.timm_networks.is_exporting", lambda: True)
         assert fused(model) == {False}
     assert fused(model.to_empty(device="cpu")) == {False}
 
@@ -125,3 +125,18 @@ def test_checkpointing_saves_memory_or_says_why_not():
 def test_refusals_give_the_reason(factory, options, message):
     with pytest.raises(ValueError, match=message):
         factory(**{"pretrained_backbone": False, "img_size": 32, **options})
+
+
+@pytest.mark.parametrize("backbone", ["resnet", "convnext", "efficientnet", "swin", "vit"])
+def test_one_pass_gives_the_networks_own_pooled_feature_and_its_maps(backbone):
+    adapter, images = build("plain", backbone).backbone.eval(), torch.randn(2, 3, 64, 64)
+    torch.testing.assert_close(adapter.pool_with_maps(images), (adapter.net(images), adapter(images)))
+
+
+def test_weights_that_cannot_be_fetched_name_the_backbone(monkeypatch):
+    def offline(*args, **kwargs):
+        raise OSError("no route to host")
+
+    monkeypatch.setattr(timm.models._builder, "load_pretrained", offline)
+    with pytest.raises(OSError, match="'resnet18'.*no route to host.*--backbone"):
+        plain("resnet18")

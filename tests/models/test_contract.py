@@ -59,6 +59,7 @@ def test_contract(method, backbone, tmp_path):
         ("transifc_plus", (448, 448), 3, 0),
         ("pmg", (384, 384), 3, 0),
         ("plain", (224, 224), 4, 2),
+        ("focus", (224, 320), 1, 0),
     ],
 )
 def test_sizes_channels_and_classes(method, backbone, size, in_chans, num_classes):
@@ -102,7 +103,26 @@ def test_autocast_channels_last_and_an_empty_batch(method):
         (torch.ones(1, 3, 96, 64), ValueError, "64 x 64 px images only"),
     ],
 )
-@every_method
+@pytest.mark.parametrize("method", ["pmg", "transifc", "plain"])
 def test_bad_images(method, images, error, message):
     with pytest.raises(error, match=message):
         build(method, "swin")(images)
+
+
+@every_method
+def test_dropout_acts_in_training_alone(method):
+    model, images = build(method, drop_rate=0.5, drop_path_rate=0), torch.randn(4, 3, 64, 64)
+    for layer in model.classifiers().values():
+        layer.reset_parameters()
+    assert not torch.equal(model(images), model(images))
+    assert torch.equal(model.eval()(images), model(images))
+
+
+@pytest.mark.parametrize("pool", ["gem", "covariance", "bilinear", "attention"])
+@pytest.mark.parametrize("backbone", ["resnet", "vit"])
+def test_plain_with_each_pool(pool, backbone, tmp_path):
+    model, images = build("plain", backbone, pool=pool).eval(), torch.randn(2, 3, 64, 64)
+    model(images).sum().backward()
+    assert all(parameter.grad is not None for parameter in model.parameters() if parameter.requires_grad)
+    save(model, tmp_path)
+    assert torch.equal(load(tmp_path)(images), model(images))

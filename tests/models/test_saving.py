@@ -5,8 +5,9 @@ import pytest
 import timm
 import torch
 
-from fgvc_layers import load, save, transifc
-from fgvc_layers.models import FACTORIES, saving
+from fgvc_layers import FFA, GeMPool, load, save, transifc
+from fgvc_layers.models import METHODS as REGISTERED
+from fgvc_layers.models import saving
 from tests.tiny import METHODS, build, require_vgg
 
 NAMES = ['Brewer\'s "Blackbird"', "メジロ", "$x$", "=1+1", "a\nb"]
@@ -16,9 +17,10 @@ NAMES = ['Brewer\'s "Blackbird"', "メジロ", "$x$", "=1+1", "a\nb"]
 def test_every_argument_is_saved_as_resolved(method, tmp_path):
     save(build(method), tmp_path)
     saved = json.loads((tmp_path / "config.json").read_text())["model_args"]
-    factory = transifc if method == "transifc_plus" else FACTORIES[method]
-    assert saved.keys() == inspect.signature(factory).parameters.keys()
-    assert "auto" not in saved.values()
+    factory = transifc if method == "transifc_plus" else REGISTERED[method].factory
+    shared = {"pretrained_backbone", "img_size", "in_chans", "stages", "drop_path_rate", "backbone_args"}
+    assert saved.keys() == inspect.signature(factory).parameters.keys() - {"backbone_options"} | shared
+    assert [key for key, value in saved.items() if value == "auto"] == ["pool"] * (method == "plain")
     assert saved["pretrained_backbone"] is False
 
 
@@ -94,7 +96,7 @@ def test_a_failed_save_leaves_the_earlier_model(tmp_path, monkeypatch):
     [
         ("model.safetensors", lambda data: data[:-100], "model.safetensors is damaged"),
         ("config.json", lambda data: data[:-100], "config.json is damaged"),
-        ("config.json", lambda data: data.replace(b'_format": 1', b'_format": 99'), "format 99.*upgrade"),
+        ("config.json", lambda data: data.replace(b'_format": 2', b'_format": 99'), "format 99.*upgrade"),
     ],
 )
 def test_damaged_folders_are_named(file, damage, message, tmp_path):
@@ -125,3 +127,83 @@ def test_the_weights_are_as_readable_as_any_new_file(tmp_path):
     save(build("plain"), tmp_path)
     (tmp_path / "ordinary").touch()
     assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_timms_own_saving_round_trips(method, tmp_path):
+    model, images = build(method).eval(), torch.randn(2, 3, 64, 64)
+    save(model, tmp_path / "ours", NAMES)
+    timm.models.save_for_hf(load(tmp_path / "ours"), tmp_path / "hub", safe_serialization="both")
+    for opened in (
+        timm.create_model(f"local-dir:{tmp_path / 'hub'}", pretrained=True),
+        load(tmp_path / "hub"),
+    ):
+        assert torch.equal(opened.eval()(images), model(images))
+        assert opened.pretrained_cfg["label_names"] == NAMES
+
+
+@pytest.mark.parametrize(
+    ("options", "change"),
+    [
+        ({"method": "transifc"}, lambda model: setattr(model, "ffa", FFA(3, "cosine", "mean"))),
+        ({"method": "transifc"}, lambda model: setattr(model.hsfa.pools[0], "kind", "avg")),
+        ({"method": "transifc"}, lambda model: setattr(model, "ffa", GeMPool())),
+        (
+            {"method": "plain", "backbone": "vit"},
+            lambda model: setattr(model.backbone.net, "global_pool", "avg"),
+        ),
+    ],
+)
+def test_a_model_that_its_arguments_would_not_rebuild_is_refused(options, change, tmp_path):
+    model = build(**options)
+    change(model)
+    with pytest.raises(ValueError, match="(?s)rebuild.*@register"):
+        save(model, tmp_path)
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_saving_takes_any_precision_and_changes_nothing(dtype, tmp_path):
+    model = build("transifc", "swin").to(dtype)
+    state = torch.get_rng_state()
+    save(model, tmp_path)
+    assert torch.equal(state, torch.get_rng_state())
+    assert all(module.training for module in model.modules())
+    assert {parameter.dtype for parameter in model.parameters()} == {dtype}
+
+
+def test_a_saved_folder_needs_no_checkpoint_file(tmp_path):
+    source = timm.create_model("test_resnet", num_classes=0)
+    torch.save(source.state_dict(), tmp_path / "mine.pt")
+    args = {"checkpoint_path": tmp_path / "mine.pt", "pretrained_cfg_overlay": {"mean": (0.1, 0.2, 0.3)}}
+    save(build("plain", backbone_args=args), tmp_path / "saved")
+    (tmp_path / "mine.pt").unlink()
+    torch.testing.assert_close(load(tmp_path / "saved").backbone.net.state_dict(), source.state_dict())
+    assert load(tmp_path / "saved").pretrained_cfg["mean"] == (0.1, 0.2, 0.3)
+
+
+@pytest.mark.parametrize(
+    ("backbone", "table"), [("swin", "patch_embed.added_position"), ("vit", "pos_embed")]
+)
+@pytest.mark.parametrize("size", [56, 224])
+def test_timm_reopens_a_model_at_another_size(backbone, table, size, tmp_path):
+    model = build("transifc", backbone, img_size=112)
+    model.backbone.net.get_parameter(table).data.fill_(0.5)
+    save(model, tmp_path)
+    resized = timm.create_model(f"local-dir:{tmp_path}", pretrained=True, img_size=size).eval()
+    assert resized(torch.randn(1, 3, size, size)).shape == (1, 5)
+    assert resized.backbone.net.get_parameter(table).flatten().tolist()[:50] == pytest.approx([0.5] * 50)
+    assert timm.data.resolve_model_data_config(resized)["input_size"] == (3, size, size)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_timms_usual_arguments_apply(method, monkeypatch, tmp_path):
+    caches = []
+    monkeypatch.setattr(
+        timm.models._builder, "load_pretrained", lambda *_, cache_dir, **__: caches.append(cache_dir)
+    )
+    options = {"backbone": "test_resnet", "img_size": 32, "drop_rate": 0.3, "cache_dir": tmp_path}
+    model = timm.create_model(f"fgvc_{method}", True, pretrained_cfg_overlay={"mean": (0, 1, 2)}, **options)
+    assert (caches, model.drop.p) == ([tmp_path], 0.3)
+    assert timm.data.resolve_model_data_config(model)["mean"] == (0, 1, 2)
+    assert "cache_dir" not in model.factory_args

@@ -19,7 +19,7 @@ def maxima(maps):
 
 
 FORMS = {
-    "default": ({"k": 3}, lambda m: [*maxima(m[:3]), top(m[3], 3, "distance").mean(1), m[3].mean((2, 3))]),
+    "averaged": ({"k": 3}, lambda m: [*maxima(m[:3]), top(m[3], 3, "distance").mean(1), m[3].mean((2, 3))]),
     "literal": (
         {"k": 3, "similarity": "cosine", "reduce": "flatten", "last_average": False, "branch_norm": False},
         lambda m: [*maxima(m[:3]), top(m[3], 3, "cosine").flatten(1)],
@@ -44,6 +44,7 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_each_form_is_its_definition(form):
     options, branches_of = FORMS[form]
+    options = {"residual": False, **options}
     model, images = build("transifc", "swin", img_size=96, **options).eval(), torch.randn(2, 3, 96, 96)
     branches = branches_of(model.backbone(images))
     if options.get("branch_norm", True):
@@ -99,3 +100,14 @@ def test_no_position_where_it_does_not_belong(backbone):
     assert build("transifc", backbone).factory_args["pos_embed"] == "none"
     with pytest.raises(ValueError, match="needs a backbone with a patch projection"):
         build("transifc", backbone, pos_embed="learnable")
+
+
+@pytest.mark.parametrize("backbone", ["resnet", "swin", "vit"])
+def test_starts_as_the_backbones_own_classifier_and_the_branches_then_add(backbone):
+    model, images = build("transifc", backbone).eval(), torch.randn(2, 3, 64, 64)
+    alone = model.fc(model.backbone.net(images))
+    torch.testing.assert_close(model(images), alone)
+    F.cross_entropy(model(images), torch.arange(2)).backward()
+    model.head.fc.weight.data -= model.head.fc.weight.grad
+    assert not torch.allclose(model(images), alone)
+    torch.testing.assert_close(model.named_logits(model.forward_features(images))["backbone"], alone)

@@ -58,6 +58,24 @@ def test_each_schedule_equals_its_updates_written_out(batch, options, updates):
     assert not any(loss.requires_grad for loss in losses)
 
 
+def test_takes_any_module_with_heads():
+    class Heads(torch.nn.ModuleList):
+        num_stages = 2
+
+        def forward(self, images, step):
+            return self[step](images.mean((2, 3)))
+
+    model = Heads(torch.nn.Linear(3, 4) for _ in range(3))
+    images, labels = torch.randn(4, 3, 8, 8), torch.arange(4)
+    expected = [
+        weight * F.cross_entropy(model(images, step), labels) for step, weight in enumerate([1, 1, 2])
+    ]
+    torch.testing.assert_close(
+        progressive_step(model, images, labels, torch.optim.SGD(model.parameters())), expected
+    )
+    assert F.cross_entropy(model(images, 0), labels) < expected[0]
+
+
 def test_fused_sgd_trains_as_the_plain_one(batch):
     model, batch = build("pmg").double(), (batch[0].double(), batch[1])
     torch.testing.assert_close(
@@ -102,7 +120,7 @@ def test_takes_a_compiled_model_and_a_backward_of_ones_own(batch):
 @pytest.mark.parametrize(
     ("method", "size", "options", "error", "message"),
     [
-        ("plain", 4, {}, TypeError, "PMG, got Plain"),
+        ("plain", 4, {}, TypeError, "num_stages.*got Plain"),
         ("pmg", 1, {}, ValueError, "drop_last"),
         ("pmg", 4, {"schedule": "rotate"}, ValueError, "needs iteration"),
         ("pmg", 4, {"schedule": "fast"}, ValueError, "got 'fast'"),

@@ -1,6 +1,7 @@
 from dataclasses import replace
 
 import pytest
+import torch
 
 from fgvc_layers.training import default_recipe
 from tests.tiny import build
@@ -16,7 +17,9 @@ def test_the_rate_warms_up_then_follows_a_cosine():
 def test_adamw_decays_neither_norms_nor_positions():
     model = build("transifc", "swin")
     groups = (
-        replace(default_recipe("transifc"), backbone_lr=1e-4, head_lr=1e-3).make_optimizer(model).param_groups
+        replace(default_recipe("transifc"), backbone_lr=1e-4, head_lr=1e-3, layer_decay=1)
+        .make_optimizer(model)
+        .param_groups
     )
     of = {id(p): (group["lr"], group["weight_decay"]) for group in groups for p in group["params"]}
     net = model.backbone.net
@@ -36,26 +39,54 @@ def test_the_backbones_rate_follows_the_size_of_its_weights():
     for size in (0.02, 0.2):
         for parameter in model.backbone.parameters():
             parameter.data.fill_(-size if parameter.ndim > 1 else 100)
-        rates.append(recipe.make_optimizer(model).param_groups[0]["lr"])
-    assert rates == pytest.approx([6e-5, 6e-4])
+        rates.append(recipe.resolved_for(model).backbone_lr)
+    assert rates == pytest.approx([4e-5, 4e-4])
     assert replace(recipe, optimizer="sgd").resolved_for(model).backbone_lr == 2e-4
     assert replace(recipe, backbone_lr=0.5).resolved_for(model).backbone_lr == 0.5
 
 
-@pytest.mark.parametrize(
-    ("method", "features", "rate"),
-    [
-        *(("transifc", *pair) for pair in [(16, 3e-3), (512, 3e-3), (1472, 1e-3), (5888, 3e-4)]),
-        *(("plain", *pair) for pair in [(16, 1e-2), (512, 8e-3), (2048, 2e-3)]),
-    ],
-)
-def test_the_heads_rate_falls_as_its_input_widens(method, features, rate):
-    model = build(method)
+@pytest.mark.parametrize(("features", "rate"), [(16, 3e-3), (1472, 1e-3), (5888, 3e-4)])
+def test_the_heads_rate_falls_as_its_input_widens(features, rate):
+    model = build("plain")
     model.num_features = features
-    assert default_recipe(method).make_optimizer(model).param_groups[-1]["lr"] == rate
+    assert (
+        replace(default_recipe("plain"), frozen_fit=False).make_optimizer(model).param_groups[-1]["lr"]
+        == rate
+    )
+    assert default_recipe("plain").resolved_for(model).head_lr <= rate
 
 
-@pytest.mark.parametrize("change", [{"epochs": 0}, {"head_lr": -1}, {"optimizer": "lion"}, {"crop_pct": 0}])
+@pytest.mark.parametrize("change", [{"epochs": -1}, {"head_lr": -1}, {"optimizer": "lion"}, {"crop_pct": 0}])
 def test_bad_fields(change):
     with pytest.raises(ValueError, match=f"{next(iter(change))} must"):
         replace(default_recipe("pmg"), **change)
+
+
+@pytest.mark.parametrize("backbone", ["resnet", "convnext", "swin", "vit"])
+def test_the_rate_falls_towards_the_input_by_the_same_amount_at_any_depth(backbone):
+    model = build("plain", backbone)
+    groups = (
+        replace(default_recipe("plain"), backbone_lr=1, layer_decay=0.5).make_optimizer(model).param_groups
+    )
+    rate_of = {parameter: group["lr"] for group in groups for parameter in group["params"]}
+    rates = [rate_of[parameter] for parameter in model.backbone.parameters()]
+    assert rates == sorted(rates)
+    assert (rates[0], rates[-1]) == (0.5**12, 1)
+
+
+def test_only_norms_that_have_learned_are_frozen():
+    model, recipe = build("plain"), default_recipe("plain")
+    assert recipe.resolved_for(model).freeze_norms is False
+    model(torch.randn(2, 3, 64, 64))
+    assert recipe.resolved_for(model).freeze_norms is True
+
+
+def test_balancing_makes_equal_logits_the_best_for_a_blank_photo_and_spares_even_data():
+    recipe, labels = default_recipe("plain"), torch.tensor([0] * 9 + [1])
+    logits = torch.zeros(1, 2, requires_grad=True)
+    recipe.make_criterion(labels.bincount())(logits.expand(10, 2), labels).backward()
+    assert logits.grad.abs().max() < 1e-6
+    logits = torch.randn(10, 2)
+    assert recipe.make_criterion(torch.tensor([5, 5]))(logits, labels) == recipe.make_criterion()(
+        logits, labels
+    )

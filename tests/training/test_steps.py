@@ -1,11 +1,12 @@
 import copy
-from functools import partialmethod
+import pickle
+from functools import partial
 
 import pytest
 import torch
 
 from fgvc_layers import PredictStep, TrainStep
-from fgvc_layers.models.compilation import compile_blocks, repeated_blocks
+from fgvc_layers.training.compilation import CompiledBlocks, repeated_blocks
 from fgvc_layers.training.replay import DeviceRates
 from tests.tiny import BACKBONES, build
 
@@ -29,8 +30,8 @@ def graphs(monkeypatch):
     """Trace as usual, but count the graphs instead of generating code for them."""
     found = []
     torch.compiler.reset()
-    counting = partialmethod(torch.nn.Module.compile, backend=lambda graph, _: found.append(graph) or graph)
-    monkeypatch.setattr(torch.nn.Module, "compile", counting)
+    counting = partial(torch.compile, backend=lambda graph, _: found.append(graph) or graph)
+    monkeypatch.setattr(torch, "compile", counting)
     return found
 
 
@@ -55,29 +56,32 @@ def test_the_innermost_repeated_blocks_are_chosen():
 
 def test_blocks_that_differ_in_drop_path_alone_share_a_compilation(graphs):
     model = build("plain", "vit", drop_path_rate=0.5, backbone_args={**BACKBONES["vit"][1], "depth": 6})
-    names = list(model.state_dict())
-    compile_blocks(model)
-    model(torch.randn(2, 3, 64, 64))
+    with CompiledBlocks(model).in_use():
+        model(torch.randn(2, 3, 64, 64))
+        values = model.backbone.net.blocks[5].drop_path1(torch.ones(10_000, 1))
     assert len(graphs) == 2  # the first block drops nothing
-    assert list(model.state_dict()) == names
-    values = model.backbone.net.blocks[5].drop_path1(torch.ones(10_000, 1))
     assert values.unique().tolist() == [0, 2]
     assert values.mean().item() == pytest.approx(1, abs=0.05)
 
 
-@pytest.mark.parametrize("stages", [[2, 3, 4], [0, 4]], ids=["stem joined", "stem read"])
-def test_compiling_twice_changes_no_name_and_no_output(graphs, stages):
-    model, images = build("transifc", stages=stages).eval(), torch.randn(2, 3, 64, 64)
-    names, expected = list(model.state_dict()), model(images)
-    compile_blocks(model)
-    compile_blocks(model)
-    copied, converted = (
-        copy.deepcopy(model),
-        torch.nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(model)),
+def test_a_compiled_step_leaves_the_model_as_it_was(graphs):
+    model, images = build("transifc", "swin").eval(), torch.randn(2, 3, 64, 64)
+    before = [(type(module), set(vars(module))) for module in model.modules()]
+    torch.testing.assert_close(
+        PredictStep(model, compile=True)(images), pickle.loads(pickle.dumps(model))(images)
     )
-    torch.testing.assert_close([m(images) for m in (model, copied, converted)], [expected] * 3)
-    assert list(model.state_dict()) == names
-    assert any("max_pool2d" in graph.code for graph in graphs) == (0 not in stages)
+    assert [(type(module), set(vars(module))) for module in model.modules()] == before
+    compilations = len(graphs)
+    model(torch.randn(3, 3, 64, 64))
+    assert len(graphs) == compilations > 0
+
+
+def test_a_missing_compiler_gets_one_line(monkeypatch):
+    torch.compiler.reset()
+    monkeypatch.setattr(torch._inductor.config.cpp, "cxx", ("no-such-compiler",))
+    monkeypatch.setattr(torch._inductor.config, "force_disable_caches", True)
+    with pytest.raises(OSError, match=r"^compiling failed.*C\+\+ compiler.*off$"):
+        PredictStep(build("plain").eval(), compile=True)(torch.randn(1, 3, 64, 64))
 
 
 def test_prediction_needs_eval_mode_and_keeps_no_graph():
@@ -140,3 +144,14 @@ def test_replayed_predictions_equal_eager_ones():
     )
     torch.testing.assert_close([step(x) for x in batches], [model(x) for x in batches], rtol=1e-3, atol=1e-3)
     assert len(step.replay.recordings) == 1
+
+
+@pytest.mark.cuda
+def test_a_replay_under_the_callers_autocast_reads_the_current_weights(graphs):
+    model, images = build("plain").cuda().eval(), torch.randn(2, 3, 64, 64, device="cuda")
+    step = PredictStep(model, compile=True)
+    with torch.autocast("cuda", torch.bfloat16):
+        for _ in range(5):
+            step(images)
+        model.fc.weight.data.zero_()
+        torch.testing.assert_close(step(images)[0], model.fc.bias.bfloat16())

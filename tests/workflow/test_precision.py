@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from fgvc_layers.workflow.precision import autocast_dtype_for
+from fgvc_layers.workflow.precision import AUTOCAST_DTYPES, resolve_precision
 
 
 @pytest.mark.parametrize(
@@ -19,9 +19,9 @@ def test_auto_takes_bfloat16_only_where_it_is_native(device_type, native_bf16, e
     monkeypatch.setattr(
         torch.cuda, "is_bf16_supported", lambda including_emulation=True: native_bf16 or including_emulation
     )
-    assert autocast_dtype_for("auto", torch.device(device_type)) == expected
+    assert AUTOCAST_DTYPES[resolve_precision("auto", torch.device(device_type))] == expected
 
 
 def test_an_unknown_precision_is_refused():
     with pytest.raises(ValueError, match="precision.*'fp8'"):
-        autocast_dtype_for("fp8", torch.device("cpu"))
+        resolve_precision("fp8", torch.device("cpu"))

@@ -1,0 +1,155 @@
+"""Train each method beside the plain backbone, and write results/accuracy.md.
+
+python -m benchmarks.accuracy NAME=DATA...
+
+Each trial is one call of `train`, and is added to results/accuracy.jsonl as it ends. The same command
+goes on where it stopped; after a change to the training, delete that file.
+"""
+
+import csv
+import json
+import re
+import tempfile
+import time
+from collections import defaultdict
+from itertools import product
+from pathlib import Path
+from statistics import mean, stdev
+from typing import Annotated
+
+import typer
+
+from benchmarks.cases import describe_machine
+from benchmarks.pages import RESULTS, table, write_page
+from fgvc_layers.workflow import evaluate, train
+from fgvc_layers.workflow.data.datasets import open_dataset
+from fgvc_layers.workflow.data.splits import given_splits
+from fgvc_layers.workflow.train.checkpoint import RunFolder
+
+BACKBONES = {
+    "DINOv2-S": "vit_small_patch14_reg4_dinov2.lvd142m",
+    "ConvNeXt-T": "convnext_tiny.fb_in22k",
+    "Swin-T": "swin_tiny_patch4_window7_224.ms_in1k",
+    "ResNet-50": "resnet50.tv_in1k",
+    "ResNet-18": "resnet18.a1_in1k",
+}
+ROWS = {
+    "no flags": {},
+    "DINOv2-S plain, 448 px": {"method": "plain", "img_size": 448},
+    **{
+        f"{name} {method}": {"method": method, "backbone": backbone}
+        for (name, backbone), method in product(
+            BACKBONES.items(), ("plain", "transifc", "transifc_plus", "pmg")
+        )
+    },
+    "ResNet-18 focus": {"backbone": BACKBONES["ResNet-18"]},
+    **{
+        f"ResNet-18 plain, {pool}": {"method": "plain", "backbone": BACKBONES["ResNet-18"], "pool": pool}
+        for pool in ("gem", "covariance", "bilinear", "attention")
+    },
+    "no flags, balance=false": {"balance": False},
+    "transifc_paper": {"recipe": "transifc_paper"},
+    "pmg_paper": {"recipe": "pmg_paper"},
+}
+
+
+def write_subset(data, classes, tail, hold_out, path):
+    """List the first classes in a CSV. A `tail` leaves them from 30 down to 2 training photos."""
+    dataset = open_dataset(data)
+    kept, counts = dataset.classes[:classes], defaultdict(int)
+    # Neighbours in the list are often look-alikes, so deal the sizes out across it.
+    ranked = sorted(kept, key=lambda name: kept.index(name) * 0.618 % 1)
+    most = {name: round(30 * (2 / 30) ** (rank / (len(kept) - 1))) for rank, name in enumerate(ranked)}
+    training, test = given_splits(dataset)
+    with path.open("w", encoding="utf-8", newline="") as file:
+        rows = csv.writer(file)
+        rows.writerow(["path", "label", "split"])
+        for split, samples in {"train": training, "test": [] if hold_out else test}.items():
+            for photo, label, _ in samples:
+                counts[split, label] += 1
+                if label in most and not (tail and split == "train" and counts[split, label] > most[label]):
+                    rows.writerow([photo.resolve(), label, split])
+    return ranked[-(len(kept) // 3) :]
+
+
+def run_trial(data, settings, classes=None, tail=False, hold_out=False):
+    with tempfile.TemporaryDirectory() as folder:
+        run = Path(folder, "run")
+        if classes or tail or hold_out:
+            rarest = write_subset(data, classes, tail, hold_out, data := Path(folder, "subset.csv"))
+        start = time.perf_counter()
+        last = train(data, run, **settings)[-1]
+        found = {"seconds": time.perf_counter() - start, "epochs": last["epoch"], "top1": last["val_top1"]}
+        found["mean_per_class"] = last["val_mean_per_class"]
+        if first := RunFolder(run).read_checkpoint().start:
+            found["frozen"] = first["val_top1"]
+        if tail:
+            recalls = evaluate(run, data).classes
+            found["rarest_third"] = mean(recalls[name]["recall"] for name in rarest)
+    return found
+
+
+def read_trials(path):
+    return (
+        [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()] if path.exists() else []
+    )
+
+
+def page_of(trials):
+    def spread(found, key):
+        values = [trial[key] for trial in found if key in trial]
+        return (
+            f"{mean(values):.1f}" + (f" ± {stdev(values):.1f}" if len(values) > 1 else "") if values else ""
+        )
+
+    grouped = defaultdict(lambda: defaultdict(list))
+    for trial in sorted(
+        trials, key=lambda trial: (trial["data"], [*ROWS].index(trial["row"]), trial["epochs"])
+    ):
+        grouped[trial["data"]][trial["row"], trial["epochs"]].append(trial)
+    columns = {"frozen": "frozen fit", "top1": "last epoch", "mean_per_class": "mean per class"}
+    columns |= {"rarest_third": "rarest third", "seconds": "seconds"}
+    for data, rows in grouped.items():
+        keys = [key for key in columns if any(key in trial for found in rows.values() for trial in found)]
+        body = [
+            [row, str(epochs), str(len(found)), *(spread(found, key) for key in keys)]
+            for (row, epochs), found in rows.items()
+        ]
+        yield f"## {data}\n\n{table(['model', 'epochs', 'seeds', *map(columns.get, keys)], body)}"
+
+
+def main(
+    sets: Annotated[list[str] | None, typer.Argument(metavar="NAME=DATA...")] = None,
+    only: Annotated[
+        str, typer.Option(help="Run the rows that match this pattern.")
+    ] = "flags$|plain$|transifc$",
+    seeds: int = 3,
+    epochs: Annotated[int | None, typer.Option(help="[default: the recipe's]")] = None,
+    classes: Annotated[int | None, typer.Option(help="Keep only the first classes.")] = None,
+    tail: Annotated[bool, typer.Option(help="Cut the training photos to a long tail.")] = False,
+    hold_out: Annotated[bool, typer.Option(help="Score a hold-out of the training split, to tune.")] = False,
+    timed: Annotated[bool, typer.Option(help="Record the seconds: the machine has no other work.")] = False,
+    results: Path = RESULTS / "accuracy.jsonl",
+):
+    for seed, entry, row in product(range(seeds), sets or [], filter(re.compile(only).search, ROWS)):
+        name, _, data = entry.partition("=")
+        name += f", first {classes} classes" * bool(classes) + ", long tail" * tail + ", hold-out" * hold_out
+        key = {"data": name, "row": row, "seed": seed, "epochs_asked": epochs}
+        if not any(key.items() <= trial.items() for trial in read_trials(results)):
+            settings = ROWS[row] | {"seed": seed} | ({} if epochs is None else {"epochs": epochs})
+            found = key | run_trial(data, settings, classes, tail, hold_out) | {"machine": describe_machine()}
+            if not timed:
+                del found["seconds"]
+            with results.open("a", encoding="utf-8") as file:
+                file.write(json.dumps(found) + "\n")
+            print(found, flush=True)
+    trials = read_trials(results)
+    machines = " / ".join(sorted({trial["machine"] for trial in trials}))
+    note = (
+        "Top-1 in per cent, as the mean ± the standard deviation over seeds. docs/accuracy.md has the method."
+    )
+    write_page("accuracy.md", "# Accuracy", f"{note}\n{machines}.", *page_of(trials))
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,69 @@
+"""The bare backbone under one pooling, as the baseline."""
+
+from collections.abc import Callable
+from typing import Any
+
+from timm.layers import AttentionPoolLatent
+from torch import Tensor, fx, nn
+
+from fgvc_layers.functional.checks import check_choice
+from fgvc_layers.functional.layout import as_tokens
+from fgvc_layers.layers import CovariancePool, GeMPool
+from fgvc_layers.models.backbone import Backbone
+from fgvc_layers.models.classifier import Classifier
+from fgvc_layers.models.registry import register
+
+fx.wrap("as_tokens")
+
+_POOLS: dict[str, Callable[[int], nn.Module]] = {
+    "gem": lambda _: GeMPool(),
+    "covariance": CovariancePool,
+    "bilinear": lambda channels: CovariancePool(channels, normalization="bilinear"),
+    "attention": lambda channels: AttentionPoolLatent(channels, num_heads=1 if channels % 8 else 8),
+}
+
+
+class Plain(Classifier):
+    """A network, one pooling and a linear classifier. Build it with `plain`."""
+
+    def __init__(
+        self, backbone: Backbone, num_classes: int, pool: nn.Module | None, drop_rate: float
+    ) -> None:
+        width = (
+            backbone.num_features if pool is None else getattr(pool, "out_features", backbone.channels[-1])
+        )
+        super().__init__(backbone, num_classes, width, drop_rate=drop_rate)
+        self.pool = pool
+
+    def forward_features(self, images: Tensor) -> Tensor:
+        if self.pool is None:
+            return self.backbone.pool(images)
+        return self.pool(as_tokens(self.backbone(images)[-1]))
+
+
+@register
+def plain(
+    backbone: str | nn.Module = "resnet50.tv_in1k",
+    num_classes: int = 1000,
+    *,
+    pool: str = "auto",
+    drop_rate: float = 0.0,
+    **backbone_options: Any,
+) -> Plain:
+    """Build the bare backbone behind the same interface as the other models.
+
+    Args:
+        pool: "auto" is the backbone's own. "gem", "covariance", "bilinear" and "attention" (timm's
+            `AttentionPoolLatent`) pool its last stage.
+        drop_rate: Dropout before the classifier.
+        backbone_options: Those of `Backbone`: `pretrained_backbone`, `img_size`, `stages` and so on.
+
+    >>> import torch
+    >>> plain("resnet18", 10, pretrained_backbone=False, img_size=64)(torch.randn(2, 3, 64, 64)).shape
+    torch.Size([2, 10])
+    """
+    check_choice("pool", pool, ("auto", *_POOLS))
+    adapter = Backbone(backbone, pooled=pool == "auto", **backbone_options)
+    return Plain(
+        adapter, num_classes, None if pool == "auto" else _POOLS[pool](adapter.channels[-1]), drop_rate
+    )

@@ -1,0 +1,176 @@
+"""PMG: a head on each of the last stages, and one on their joined features."""
+
+import math
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from fgvc_layers.functional.checks import check_choice, check_count
+from fgvc_layers.functional.layout import working_dtype
+from fgvc_layers.layers.stage_head import PMGStageHead, pmg_classifier
+from fgvc_layers.models.backbone import Backbone
+from fgvc_layers.models.classifier import Classifier, Criterion
+from fgvc_layers.models.progressive import progressive_losses
+from fgvc_layers.models.registry import register
+
+_COMBINATIONS = ("logits", "probs", "concat")
+_PAPER_RECIPE = {
+    "epochs": 200,
+    "batch_size": 16,
+    "optimizer": "sgd",
+    "backbone_lr": 2e-4,
+    "head_lr": 2e-3,
+    "weight_decay": 5e-4,
+    "crop_pct": 448 / 550,
+    "crop_mode": "squash",
+}
+
+
+class PMG(Classifier):
+    """Progressive Multi-Granularity model (Du et al. 2020). Build it with `pmg`."""
+
+    min_batch_size = 2  # for the classifiers' BatchNorm
+
+    def __init__(
+        self,
+        backbone: Backbone,
+        num_classes: int,
+        combine: str,
+        hidden_channels: int,
+        feature_dim: int,
+        drop_rate: float,
+    ) -> None:
+        super().__init__(backbone, num_classes, drop_rate=drop_rate)
+        self.num_stages = self.factory_args["num_stages"] = len(backbone.stages)
+        self.combine = combine
+        self.hidden_channels, self.feature_dim = hidden_channels, feature_dim
+        self.num_features = self.num_stages * feature_dim
+        self.heads = nn.ModuleList(
+            PMGStageHead(channels, num_classes, hidden_channels, feature_dim)
+            for channels in backbone.channels
+        )
+        self.concat_head = pmg_classifier(self.num_features, hidden_channels, num_classes)
+
+    @property
+    def combine(self) -> str:
+        """How the heads' outputs become one; it can be changed on a trained model."""
+        return self.factory_args["combine"]
+
+    @combine.setter
+    def combine(self, rule: str) -> None:
+        check_choice("combine", rule, _COMBINATIONS)
+        self.factory_args["combine"] = rule
+
+    def forward(self, images: Tensor, step: int | str | None = None) -> Tensor:
+        """Logits (B, num_classes), combined over the heads.
+
+        Args:
+            step: Head i alone, running nothing that it does not need (i = S is the concat head);
+                or "all", for every head's logits stacked as (S + 1, B, num_classes).
+        """
+        check_choice("step", step, (None, *range(self.num_stages + 1), "all"))
+        if step is None:
+            return self.forward_head(self.forward_features(images))
+        if step == "all":
+            return self.head_logits(self.forward_features(images))
+        if step == self.num_stages:
+            return self.concat_head(self.drop(self.forward_features(images)))
+        head = self._stage_heads()[int(step)]
+        return head.forward_head(self.drop(head.forward_features(self.backbone(images, int(step))[0])))
+
+    def forward_features(self, images: Tensor) -> Tensor:
+        pairs = zip(self._stage_heads(), self.backbone(images), strict=True)
+        return torch.cat([head.forward_features(stage) for head, stage in pairs], dim=1)
+
+    def forward_head(self, features: Tensor, pre_logits: bool = False) -> Tensor:
+        if pre_logits or self.num_classes == 0:
+            return features
+        if self.combine == "concat":
+            return self.concat_head(self.drop(features))
+        return self.combine_logits(self.head_logits(features))
+
+    def head_logits(self, features: Tensor) -> Tensor:
+        """Every head's logits (S + 1, B, num_classes), from `forward_features`' result."""
+        if self.num_classes == 0:
+            raise ValueError("step='all' needs classifiers, got num_classes=0; call reset_classifier first")
+        features = self.drop(features)
+        pairs = zip(self._stage_heads(), features.split(self.feature_dim, dim=1), strict=True)
+        return torch.stack([*(head.forward_head(part) for head, part in pairs), self.concat_head(features)])
+
+    def combine_logits(self, logits: Tensor) -> Tensor:
+        """Join stacked logits by the rule that `combine` names."""
+        if self.combine == "probs":
+            log_probs = logits.log_softmax(2, dtype=working_dtype(logits))
+            return (log_probs.logsumexp(0) - math.log(self.num_stages + 1)).to(logits.dtype)
+        return logits[-1] if self.combine == "concat" else logits.mean(0)
+
+    def losses(
+        self,
+        forward: Callable[..., Any],
+        images: Tensor,
+        labels: Tensor,
+        criterion: Criterion,
+        **options: Any,
+    ) -> Iterator[Tensor]:
+        return progressive_losses(forward, self.num_stages, images, labels, criterion, **options)
+
+    def losses_variant(self, **options: Any) -> Hashable:
+        return options["iteration"] % self.num_stages if options["schedule"] == "rotate" else None
+
+    def named_logits(self, features: Tensor) -> dict[str, Tensor]:
+        names = [*(f"stage {stage}" for stage in range(self.num_stages)), "concat"]
+        return dict(zip(names, self.head_logits(features), strict=True))
+
+    def get_classifier(self) -> nn.Module:
+        classifiers = [*(head.classifier for head in self._stage_heads()), self.concat_head]
+        return nn.ModuleList(layers[-1] for layers in classifiers) if self.num_classes else nn.Identity()
+
+    def replace_classifier(self, num_classes: int) -> None:
+        for head in self._stage_heads():
+            fresh = pmg_classifier(self.feature_dim, self.hidden_channels, num_classes)
+            head.classifier = self._with_last_layer_of(fresh, head.classifier)
+        fresh = pmg_classifier(self.num_features, self.hidden_channels, num_classes)
+        self.concat_head = self._with_last_layer_of(fresh, self.concat_head)
+
+    def _stage_heads(self) -> list[PMGStageHead]:
+        return cast(list[PMGStageHead], list(self.heads))
+
+
+@register(
+    recipes={"default": {"head_lr": 1e-3, "schedule": "rotate"}, "pmg_paper": _PAPER_RECIPE},
+    presets={"pmg_resnet50": {}, "pmg_vgg16_bn": {"backbone": "vgg16_bn.tv_in1k"}},
+)
+def pmg(
+    backbone: str | nn.Module = "resnet50.tv_in1k",
+    num_classes: int = 1000,
+    *,
+    num_stages: int | str = "auto",
+    combine: str = "logits",
+    hidden_channels: int = 512,
+    feature_dim: int = 1024,
+    drop_rate: float = 0.0,
+    drop_path_rate: float | str = 0.0,
+    **backbone_options: Any,
+) -> PMG:
+    """Build PMG on any backbone. Train it with `progressive_step`.
+
+    Args:
+        num_stages: S, the number of stage heads: 3, unless `stages` says otherwise.
+        combine: "logits", the mean of the S + 1 heads' logits, which ranks as the authors' code
+            does; or the paper's "probs" (the log of the mean softmax) and "concat" (that head alone).
+        hidden_channels, feature_dim: The widths of each `PMGStageHead`.
+        drop_rate: Dropout before each classifier.
+        backbone_options: Those of `Backbone`: `pretrained_backbone`, `img_size`, `stages` and so on.
+
+    >>> model = pmg("resnet18", 10, pretrained_backbone=False, img_size=64)
+    >>> model(torch.randn(2, 3, 64, 64), step="all").shape
+    torch.Size([4, 2, 10])
+    """
+    check_choice("combine", combine, _COMBINATIONS)
+    count = 3 if num_stages == "auto" else check_count("num_stages", num_stages)
+    adapter = Backbone(backbone, num_stages=count, drop_path_rate=drop_path_rate, **backbone_options)
+    if num_stages not in ("auto", len(adapter.stages)):
+        raise ValueError(f"num_stages must match stages={adapter.stages}, got {num_stages}; give only one")
+    return PMG(adapter, num_classes, combine, hidden_channels, feature_dim, drop_rate)

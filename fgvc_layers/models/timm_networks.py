@@ -1,0 +1,107 @@
+"""Building timm's networks by name."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import timm
+from timm.layers import use_fused_attn
+from timm.models import load_model_config_from_hf, parse_model_name
+from timm.models.swin_transformer import WindowAttention
+from torch import nn
+
+from fgvc_layers.functional.checks import check_fraction
+from fgvc_layers.functional.dispatch import is_exporting
+
+_DEFAULT_DROP_PATH = 0.1
+# These say where weights came from. A saved model holds the weights, and must need no other file.
+_WEIGHT_SOURCE_ARGS = ("checkpoint_path", "pretrained_cfg", "pretrained_cfg_overlay", "cache_dir")
+
+
+def create_network(
+    name: str,
+    pretrained: bool,
+    input_size: tuple[int, int, int],
+    drop_path_rate: float | str,
+    args: dict[str, Any],
+    cache_dir: Any,
+) -> tuple[Any, dict[str, Any]]:
+    """The network without its classifier, and the factory arguments that build it again offline."""
+    offline_name, cfg, source_args = _look_up(name, cache_dir)
+    args = {**source_args, **args}
+    size = {"img_size": input_size[1:]} if cfg.get("fixed_input_size") else {}
+    options = {"pretrained": pretrained, "num_classes": 0, "in_chans": input_size[0], "cache_dir": cache_dir}
+    options |= size | args
+    rate = (
+        _DEFAULT_DROP_PATH if drop_path_rate == "auto" else check_fraction("drop_path_rate", drop_path_rate)
+    )
+    try:
+        net = timm.create_model(name, drop_path_rate=rate, **options)
+    except OSError as error:
+        cause = str(error).partition("\n")[0] or type(error).__name__
+        raise OSError(
+            f"cannot get the weights of the backbone {name!r} ({cause}); check the connection, or "
+            "choose another with --backbone, such as local-dir:FOLDER"
+        ) from error
+    except (TypeError, AssertionError) as error:
+        if "drop_path_rate" not in str(error):
+            raise
+        if drop_path_rate not in ("auto", 0):
+            raise ValueError(f"it has no drop path, got drop_path_rate={rate}; use 0") from error
+        net, rate = timm.create_model(name, **options), 0.0
+    kept = {key: value for key, value in args.items() if key not in _WEIGHT_SOURCE_ARGS}
+    return net, {"backbone": offline_name, "drop_path_rate": rate, "backbone_args": kept}
+
+
+def _look_up(name: str, cache_dir: Any) -> tuple[str, dict[str, Any], dict[str, Any]]:
+    """The registry's name for the same network, its pretrained config, and its arguments."""
+    source, location = parse_model_name(name)
+    if source is not None:
+        if source == "hf-hub":
+            cfg, architecture, args = load_model_config_from_hf(location, cache_dir)
+        else:
+            config = json.loads(Path(location, "config.json").read_bytes())
+            cfg, architecture = config.get("pretrained_cfg", config), config["architecture"]
+            args = config.get("model_args") or {}
+        ours = ("num_classes", "in_chans", "img_size", "drop_path_rate")
+        return architecture, cfg, {key: value for key, value in args.items() if key not in ours}
+    if not timm.is_model(name):
+        raise ValueError(f"it must be a timm model name, got {name!r}; see timm.list_models()")
+    try:
+        registered = timm.get_pretrained_cfg(name)
+    except RuntimeError as error:
+        tags = timm.list_pretrained(name.split(".")[0] + ".*")
+        raise ValueError(f"it has an unknown tag; use one of {tags}") from error
+    if registered is None:
+        return name, {}, {}
+    # Name the tag: a later timm may pick another default, with other layers.
+    tagged = f"{name}.{registered.tag}" if registered.tag and "." not in name else name
+    return tagged, registered.to_dict(), {}
+
+
+def prune(net: Any, stages: list[int], used: frozenset[int]) -> None:
+    """Drop what no stage needs: DDP and optimisers expect every parameter to get a gradient."""
+    net.prune_intermediate_layers(stages, prune_norm=False, prune_head=True)
+    # timm's releases differ in what they leave behind, and a saved model must open under any.
+    for name, child in net.named_children():
+        own = {id(parameter) for parameter in child.parameters()}
+        if own and not own & used and not isinstance(child, nn.ModuleList):
+            setattr(net, name, nn.Identity())
+    for parameter in net.parameters():
+        if id(parameter) not in used:
+            parameter.requires_grad_(False)
+
+
+def fuse_window_attention(net: nn.Module) -> None:
+    """Have Swin follow timm's setting for fused attention, as ViTs do, except on a CPU, which it slows."""
+    for module in net.modules():
+        if isinstance(module, WindowAttention) and use_fused_attn():
+            on_cpu = module.relative_position_bias_table.is_cpu
+            module.fused_attn = False if on_cpu else _TrueUnlessExporting()  # type: ignore[misc, assignment]
+
+
+class _TrueUnlessExporting:
+    """ONNX's exporter fails on fused attention with a learned bias."""
+
+    def __bool__(self) -> bool:
+        return not is_exporting()

@@ -1,0 +1,67 @@
+"""Labelled photos from any layout, under one set of class names."""
+
+import unicodedata
+from dataclasses import dataclass
+from pathlib import Path
+
+from fgvc_layers.workflow.data.files import StrPath, report_passed_over
+from fgvc_layers.workflow.data.folders import read_folders
+from fgvc_layers.workflow.data.published import read_published
+from fgvc_layers.workflow.data.samples import Splits, match_classes, spelling_key
+from fgvc_layers.workflow.data.tables import read_table
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """Photos under "train", "val" and "test", or under "all" where there are no splits."""
+
+    splits: Splits
+    classes: list[str]
+    is_published: bool
+
+
+def read_dataset(root: StrPath) -> Splits:
+    """List the photos of a data folder or a CSV by split."""
+    return open_dataset(root).splits
+
+
+def open_dataset(root: StrPath, classes: list[str] | None = None) -> Dataset:
+    """Unless `classes` are given, they are the training split's. Other classes' photos are passed over."""
+    root = Path(root)
+    if not root.exists():
+        raise FileNotFoundError(f"no such data folder or CSV: {root}")
+    published = read_published(root)
+    splits = published or (read_folders(root) if root.is_dir() else read_table(root))
+    splits = {split: samples for split, samples in splits.items() if samples}
+    if not splits:
+        raise ValueError(f"{root} lists no photos")
+    if classes is None:
+        source = splits.get("train") or [sample for samples in splits.values() for sample in samples]
+        # macOS spells an accent as two code points, and other systems as one.
+        classes = sorted(
+            {unicodedata.normalize("NFC", label) for label in {sample.label for sample in source}}
+        )
+        if "train" in splits or len(splits) == 1:
+            _refuse_two_spellings(classes, root)
+
+    known = match_classes({sample.label for samples in splits.values() for sample in samples}, classes)
+    kept = {}
+    for split, samples in splits.items():
+        strangers = [sample.path for sample in samples if sample.label not in known]
+        report_passed_over(strangers, f"photo(s) of the {split} split in no class of the training split")
+        kept[split] = [
+            s if known[s.label] == s.label else s._replace(label=known[s.label])
+            for s in samples
+            if s.label in known
+        ]
+    return Dataset({split: samples for split, samples in kept.items() if samples}, classes, bool(published))
+
+
+def _refuse_two_spellings(classes: list[str], root: Path) -> None:
+    first: dict[str, str] = {}
+    for name in classes:
+        if (other := first.setdefault(spelling_key(name), name)) != name:
+            raise ValueError(
+                f"{root} has the classes {other!r} and {name!r}, which differ only in case or spacing; "
+                "merge them, or rename one"
+            )

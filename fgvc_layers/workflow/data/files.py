@@ -1,0 +1,91 @@
+"""Finding photos in folders, and saying what was passed over."""
+
+import logging
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fgvc_layers.models.saving import CONFIG_FILE, WEIGHTS_FILE
+
+StrPath = str | os.PathLike[str]
+
+RUN_FILE, LOCK_FILE = "run.json", ".lock"
+
+_READABLE = ".jpg .jpeg .jpe .jfif .png .webp .avif .heic .heif .bmp .gif .tif .tiff .jp2 .ppm .pgm"
+# Pillow cannot read JPEG XL. It is a photo all the same: better named than left out.
+_SUFFIXES = (*_READABLE.split(), ".jxl")
+_CLUTTER = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "Thumbs.db", "desktop.ini")
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class Folder:
+    """What a folder holds, in a fixed order, without hidden files, runs and file managers' leavings."""
+
+    path: Path
+    photos: list[Path] = field(default_factory=list)
+    others: list[Path] = field(default_factory=list)
+    folders: list["Folder"] = field(default_factory=list)
+
+    def all_photos(self) -> list[Path]:
+        below = [photo for folder in self.folders for photo in folder.all_photos()]
+        return sorted(self.photos + below, key=lambda path: path.parts) if below else self.photos
+
+    def all_others(self) -> list[Path]:
+        return self.others + [other for folder in self.folders for other in folder.all_others()]
+
+
+def scan(path: Path) -> Folder:
+    """List a folder to any depth, following links but not round a loop."""
+    folder = _scan(path, ()) or Folder(path)
+    report_passed_over(folder.all_others(), "file(s) without a photo's suffix")
+    return folder
+
+
+def _scan(path: Path, above: tuple[Path, ...]) -> Folder | None:
+    """None for a run or a saved model, and for a folder that holds nothing else."""
+    folder, real = Folder(path), path.resolve()
+    entries = sorted(os.scandir(path), key=lambda entry: entry.name)
+    names = {entry.name for entry in entries}
+    is_run = RUN_FILE in names or names == {LOCK_FILE} or {CONFIG_FILE, WEIGHTS_FILE} <= names
+    if real in above or (is_run and above):
+        return None
+    holds_runs = False
+    for entry in entries:
+        if entry.name[0] == "." or entry.name in _CLUTTER:
+            continue
+        if entry.is_dir():
+            below = _scan(path / entry.name, (*above, real))
+            folder.folders += [below] if below else []
+            holds_runs |= below is None
+        elif entry.name.lower().endswith(_SUFFIXES):
+            folder.photos.append(path / entry.name)
+        elif entry.is_symlink() and not (link := path / entry.name).exists():
+            raise FileNotFoundError(
+                f"{link} is a link to {link.readlink()}, which is missing; mount it, or remove the link"
+            )
+        else:
+            folder.others.append(path / entry.name)
+    return None if holds_runs and not folder.all_photos() else folder
+
+
+def report_passed_over(paths: Sequence[Path], what: str) -> None:
+    if paths:
+        _log.warning("passing over %d %s, such as %s", len(paths), what, paths[0])
+
+
+def find_photos(sources: StrPath | Iterable[StrPath]) -> list[Path]:
+    """Expand one or more photos and folders into a list of photos."""
+    found: list[Path] = []
+    for source in map(Path, [sources] if isinstance(sources, (str, os.PathLike)) else sources):
+        if not source.exists():
+            raise FileNotFoundError(f"no such photo or folder: {source}")
+        photos = scan(source).all_photos() if source.is_dir() else [source]
+        if not photos:
+            raise ValueError(f"{source} holds no photos ({_READABLE})")
+        found += photos
+    if not found:
+        raise ValueError("give at least one photo or folder, got none")
+    return found

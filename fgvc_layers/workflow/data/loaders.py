@@ -1,0 +1,161 @@
+"""From photos to batches: bytes on the host, normalised floats on the device."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+from timm.data import create_transform, resolve_model_data_config
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, Sampler
+from torchvision.transforms import v2 as transforms
+
+from fgvc_layers.functional.checks import check_choice, check_count
+from fgvc_layers.models import Classifier
+from fgvc_layers.training import Recipe
+from fgvc_layers.workflow.data.images import open_photo
+from fgvc_layers.workflow.data.splits import digest_of
+
+_CROP_PADDING = 8  # pixels, as in the PMG authors' training
+_CROP_STRETCH = 1.18  # the most by which a training crop's shape departs from the photo's
+_MAX_WORKERS = 12
+
+
+class Photos(Dataset[tuple[Tensor, int]]):
+    """Photos as uint8 (C, H, W) with their targets, cropped as timm would for the model."""
+
+    def __init__(
+        self, model: Classifier, paths: Sequence[Path], targets: Sequence[int] | None = None
+    ) -> None:
+        self.paths, self.targets = paths, targets or [0] * len(paths)
+        self.config = resolve_model_data_config(model)
+        channels = self.config["input_size"][0]
+        check_choice("in_chans, to read photos,", channels, (1, 3))
+        self.mode = "RGB" if channels == 3 else "L"
+        self.resized_side = round(max(self.config["input_size"][1:]) / self.config["crop_pct"])
+        self.transform: Callable[[Image.Image], Any] = create_transform(**self.config, normalize=False)
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, index: Any) -> tuple[Tensor, int]:
+        # Down to twice the side, decoding a JPEG at a fraction of its size hardly changes the result.
+        photo = open_photo(self.paths[index], min_side=2 * self.resized_side)
+        return self.transform(photo.convert(self.mode)), self.targets[index]
+
+    def resized_size(self, photo: Image.Image) -> tuple[float, float]:
+        """The (height, width) that a photo is resized to, before the model's input is cropped from it."""
+        height, width = (side / self.config["crop_pct"] for side in self.config["input_size"][1:])
+        if self.config["crop_mode"] == "squash":
+            return height, width
+        scale = max(height / photo.height, width / photo.width)
+        return scale * photo.height, scale * photo.width
+
+    def crop_box(self, photo: Image.Image) -> tuple[float, float, float, float]:
+        """The part of a photo that the model sees: (left, top, right, bottom) in its pixels."""
+        resized_height, resized_width = self.resized_size(photo)
+        height, width = self.config["input_size"][1:]
+        left = photo.width * (1 - width / resized_width) / 2
+        top = photo.height * (1 - height / resized_height) / 2
+        return left, top, photo.width - left, photo.height - top
+
+
+class AugmentedPhotos(Photos):
+    """Photos augmented as the recipe says, indexed by the (index, seed) pairs of `SeededShuffle`."""
+
+    def __init__(
+        self, model: Classifier, paths: Sequence[Path], targets: Sequence[int], recipe: Recipe
+    ) -> None:
+        super().__init__(model, paths, targets)
+        self.recipe = recipe
+
+    def __getitem__(self, draw: Any) -> tuple[Tensor, int]:
+        index, seed = draw
+        photo = open_photo(self.paths[index], min_side=self.resized_side)
+        size, interpolation = (
+            self.config["input_size"][1:],
+            transforms.InterpolationMode(self.config["interpolation"]),
+        )
+        if self.recipe.min_crop_area:
+            shape = photo.width / photo.height if self.config["crop_mode"] == "squash" else size[1] / size[0]
+            shapes = (shape / _CROP_STRETCH, shape * _CROP_STRETCH)
+            crop = [transforms.RandomResizedCrop(size, (self.recipe.min_crop_area, 1), shapes, interpolation)]
+        else:
+            resized = [round(side) for side in self.resized_size(photo)]
+            crop = [
+                transforms.Resize(resized, interpolation),
+                transforms.RandomCrop(size, padding=_CROP_PADDING),
+            ]
+        distort = [
+            transforms.TrivialAugmentWide(interpolation=transforms.InterpolationMode.BILINEAR)
+        ] * self.recipe.trivial_augment
+        # torch resizes bytes in a third of Pillow's time.
+        augment = transforms.Compose(
+            [transforms.PILToTensor(), *crop, transforms.RandomHorizontalFlip(), *distort]
+        )
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            return augment(photo.convert(self.mode)), self.targets[index]
+
+
+class SeededShuffle(Sampler[tuple[int, int]]):
+    """An order and a seed for each photo that depend on the run's seed and the epoch alone.
+
+    So a resumed run sees the same crops as an unbroken one, with any number of workers. Each of
+    several processes takes an equal share.
+    """
+
+    def __init__(self, count: int, seed: int, process: int = 0, processes: int = 1) -> None:
+        self.count, self.seed, self.current_epoch = count, seed, 0
+        self.share = range(process, count // processes * processes, processes)
+
+    def __len__(self) -> int:
+        return len(self.share)
+
+    def __iter__(self) -> Iterator[tuple[int, int]]:
+        generator = torch.Generator().manual_seed(derive_seed(self.seed, "order", self.current_epoch))
+        order = torch.randperm(self.count, generator=generator).tolist()
+        seeds = torch.randint(2**62, (self.count,), generator=generator).tolist()
+        return ((order[place], seeds[place]) for place in self.share)
+
+
+def derive_seed(*parts: object) -> int:
+    return int(digest_of(parts), 16)
+
+
+def make_loader(
+    photos: Photos, batch_size: int, device: torch.device, workers: int | None = None, **options: Any
+) -> DataLoader[tuple[Tensor, int]]:
+    check_count("batch_size", batch_size)
+    if workers is None:
+        # Where the CPU does the arithmetic too, workers would only compete with it.
+        cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        workers = 0 if device.type == "cpu" else min(cores, _MAX_WORKERS, len(photos) // batch_size // 2)
+    return DataLoader(
+        photos,
+        batch_size,
+        num_workers=check_count("workers", workers, minimum=0),
+        persistent_workers=workers > 0,
+        pin_memory=device.type == "cuda",
+        generator=torch.Generator(),  # or starting an epoch would draw from the model's generator
+        **options,
+    )
+
+
+class Normalise:
+    """Turns a batch of bytes into the model's input, on the model's device."""
+
+    def __init__(self, model: Classifier) -> None:
+        like = next(model.parameters())
+        self.mean, self.std = (
+            like.new_tensor(model.pretrained_cfg[key], dtype=torch.float32).view(-1, 1, 1) * 255
+            for key in ("mean", "std")
+        )
+        self.dtype = like.dtype
+
+    def __call__(self, images: Tensor) -> Tensor:
+        images = images.to(self.mean.device, non_blocking=self.mean.is_cuda)
+        images = images.contiguous(memory_format=torch.channels_last)
+        return (images - self.mean).div_(self.std).to(self.dtype)

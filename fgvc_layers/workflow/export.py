@@ -1,0 +1,69 @@
+"""Models and layers as files that run without this package."""
+
+import copy
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from timm.data import resolve_model_data_config
+from torch import Tensor, nn
+
+from fgvc_layers.functional.checks import check_choice
+from fgvc_layers.models import Classifier, load
+from fgvc_layers.workflow.data.files import StrPath
+from fgvc_layers.workflow.inference import ModelOrFolder, class_names
+from fgvc_layers.workflow.outputs import check_output, writing
+
+
+def export(model: ModelOrFolder, out: StrPath, example: Tensor | Sequence[Tensor] | None = None) -> None:
+    """Write a model, a saved folder or any layer, in eval mode and with a dynamic batch.
+
+    A model's file takes normalised floats named "images", gives "logits", and carries
+    "label_names" and "preprocessing" as JSON: in ONNX's metadata, or as `torch.export`'s extra files.
+
+    Args:
+        out: Ends in ".onnx" for ONNX, or ".pt2" for `torch.export`.
+        example: An input, or for HSFA a list of them. Our models need none.
+    """
+    out = Path(out)
+    check_choice("the exported file's suffix", out.suffix.lower(), (".onnx", ".pt2"))
+    check_output(out)
+    module = copy.deepcopy(model).cpu().eval() if isinstance(model, nn.Module) else load(model)
+    metadata, input_names, output_names = {}, None, None
+    if isinstance(module, Classifier):
+        config = resolve_model_data_config(module)
+        metadata = {"label_names": json.dumps(class_names(module)), "preprocessing": json.dumps(config)}
+        input_names, output_names = ["images"], ["logits" if module.num_classes else "features"]
+        if example is None:
+            example = next(module.parameters()).new_zeros(1, *config["input_size"])
+    if example is None:
+        raise ValueError(f"exporting a {type(module).__name__} needs an example input, got none")
+
+    # An example batch of one would be taken for a constant.
+    tensors = [x.detach().cpu()[[0, 0]] for x in ([example] if isinstance(example, Tensor) else example)]
+    batch = {0: "batch" if out.suffix.lower() == ".onnx" else torch.export.Dim.DYNAMIC}
+    args, shapes = (
+        ((tensors[0],), (batch,)) if isinstance(example, Tensor) else ((tensors,), ([batch] * len(tensors),))
+    )
+
+    with writing(out) as partial:
+        if out.suffix.lower() == ".pt2":
+            with partial.open("wb") as file:
+                torch.export.save(
+                    torch.export.export(module, args, dynamic_shapes=shapes), file, extra_files=metadata
+                )
+            return
+        program = torch.onnx.export(
+            module,
+            args,
+            dynamic_shapes=shapes,
+            input_names=input_names,
+            output_names=output_names,
+            verbose=False,
+        )
+        assert program is not None
+        program.model.metadata_props.update(metadata)
+        for node in program.model.graph.all_nodes():
+            node.metadata_props.clear()  # stack traces, with this machine's paths
+        partial.write_bytes(program.model_proto.SerializeToString())

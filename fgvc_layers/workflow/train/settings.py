@@ -1,0 +1,141 @@
+"""From a user's settings to a model and its recipe."""
+
+import json
+import re
+from dataclasses import asdict
+from inspect import signature
+from typing import Any
+
+import torch
+
+from fgvc_layers.functional.checks import check_choice
+from fgvc_layers.models import METHODS, Backbone, Classifier
+from fgvc_layers.models.registry import fit_positions, method_of, restore_config
+from fgvc_layers.models.saving import check_rebuilds, rebuild
+from fgvc_layers.training.recipes import RECIPE_FIELDS, Recipe, default_recipe, recipe_from
+from fgvc_layers.workflow.data.loaders import derive_seed
+
+# The most accurate model that a laptop trains in minutes; docs/accuracy.md has the figures.
+_DEFAULT_METHOD = "focus"
+_DEFAULT_MODEL = {"backbone": "vit_small_patch14_reg4_dinov2.lvd142m", "img_size": 224, "drop_path_rate": 0.0}
+# What a run records beside its recipe and its factory's arguments.
+_FACTS = frozenset({"method", "seed", "precision", "processes", "classes", "photos"})
+
+
+class Settings:
+    """What a run is to be: the user's word, then the recipe, then the defaults.
+
+    Args:
+        given: Fields of `Recipe`, mixed with arguments of the method's factory.
+        start: A model to go on from, which fixes the method.
+        recorded: The settings of the run to resume, which stand in for the defaults.
+    """
+
+    def __init__(
+        self,
+        method: str | None,
+        recipe: str,
+        given: dict[str, Any],
+        start: Classifier | None = None,
+        recorded: dict[str, Any] | None = None,
+    ) -> None:
+        owners = {
+            name: owner for owner, m in reversed(METHODS.items()) for name in m.recipes if name != "default"
+        }
+        check_choice("recipe", recipe, ("default", *sorted(owners)))
+        fixed = recorded["method"] if recorded else method_of(start) if start else None
+        if fixed and method not in (None, fixed):
+            raise ValueError(f"the run's method was {fixed!r}, now {method!r}; leave it out, or start afresh")
+        self.method = fixed or method or owners.get(recipe, _DEFAULT_METHOD)
+        check_choice("method", self.method, tuple(METHODS))
+        self.start, self.recorded, own = start, recorded or {}, METHODS[self.method]
+
+        if recipe == "default":
+            defaults = {
+                **_DEFAULT_MODEL,
+                **own.recipes.get("default", {}),
+                **asdict(default_recipe(self.method)),
+            }
+        else:  # another method's recipe lends only its training
+            named = own.recipes.get(recipe) or asdict(recipe_from(METHODS[owners[recipe]].recipes[recipe]))
+            defaults, given = {}, {**named, **given}
+        if recorded:
+            # A field that `Recipe` gained since has a default that changes nothing.
+            self.recorded = {**own.former_defaults, **asdict(recipe_from(recorded)), **recorded}
+            defaults = {key: value for key, value in self.recorded.items() if key not in _FACTS}
+            given = {key: value for key, value in given.items() if value != "auto"}
+        self.given, self.recipe = given, recipe_from(defaults | given)
+        chosen = given if start else defaults | given
+        self.model_args = {key: value for key, value in chosen.items() if key not in RECIPE_FIELDS}
+
+    def build(self, classes: list[str], seed: int) -> tuple[Classifier, Recipe]:
+        """The model, whose classifiers may yet be for other classes, and the recipe as resolved for it."""
+        if "num_classes" in self.given:
+            raise ValueError("num_classes is no setting; the data decides it")
+        torch.manual_seed(derive_seed(seed, "weights"))
+        try:
+            if self.start is None:
+                resumed = (
+                    {"pretrained_backbone": False} if self.recorded else {}
+                )  # the checkpoint has the weights
+                model = METHODS[self.method].factory(
+                    **self.model_args | resumed | {"num_classes": len(classes)}
+                )
+            else:
+                model = self._changed(self.start)
+        except TypeError as error:
+            if not (unknown := re.search(r"unexpected keyword argument ('\w+')", str(error))):
+                raise
+            known = {
+                *RECIPE_FIELDS,
+                *signature(METHODS[self.method].factory).parameters,
+                *signature(Backbone.__init__).parameters,
+            }
+            known -= {"self", "num_classes", "pooled", "options", "backbone_options"}
+            raise ValueError(
+                f"{self.method} has no setting {unknown[1]}; it has {', '.join(sorted(known))}"
+            ) from error
+        check_rebuilds(model)  # now, and not when the first epoch is saved
+        return model, self.recipe.resolved_for(model)
+
+    def _changed(self, start: Classifier) -> Classifier:
+        """`start`, or its weights in a model with other arguments, such as another image size."""
+        if not self.model_args:
+            return start
+        advice, backbone = (
+            "leave out the settings that the earlier model has fixed",
+            start.factory_args["backbone"],
+        )
+        if self.model_args.get("backbone", backbone) not in (backbone, backbone.partition(".")[0]):
+            raise ValueError(f"the backbone was {backbone!r}, now {self.model_args['backbone']!r}; {advice}")
+        model = rebuild(
+            start,
+            **{key: value for key, value in self.model_args.items() if key != "backbone"}
+            | {"pretrained_backbone": False},
+        )
+        try:
+            model.load_state_dict(fit_positions(start.state_dict(), model, start.input_size))
+        except RuntimeError as error:
+            raise ValueError(f"the earlier model's weights do not fit {self.model_args}; {advice}") from error
+        restore_config(model, start.pretrained_cfg)
+        return model
+
+    def record(self, model: Classifier, recipe: Recipe, **facts: Any) -> dict[str, Any]:
+        """What `run.json` keeps. A resumed run must agree with it."""
+        pretrained = self.model_args.get(
+            "pretrained_backbone", self.recorded.get("pretrained_backbone", True)
+        )
+        record = {"method": self.method, **model.factory_args, "pretrained_backbone": pretrained}
+        record = json.loads(json.dumps(record | asdict(recipe) | facts))
+        differences = [
+            _difference(key, old, record[key])
+            for key, old in self.recorded.items()
+            if record.get(key, old) != old and self.given.get(key) != old
+        ]
+        if differences:
+            raise ValueError(f"cannot resume with other settings: {'; '.join(sorted(differences))}")
+        return record
+
+
+def _difference(key: str, old: Any, new: Any) -> str:
+    return "the photos or their labels differ" if key == "photos" else f"{key} was {old!r}, now {new!r}"

@@ -1,0 +1,181 @@
+import unicodedata
+
+import numpy as np
+import pytest
+from scipy.io import savemat
+
+from fgvc_layers.workflow import read_dataset
+from tests.tiny import split
+
+
+def write(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(text.encode())
+    return root
+
+
+def touch(root, *names):
+    return write(root, dict.fromkeys(names, ""))
+
+
+def listing(root):
+    return {name: [(s.path.name, s.label) for s in samples] for name, samples in read_dataset(root).items()}
+
+
+@pytest.mark.parametrize(
+    ("folder", "kind"),
+    [("val", "val"), ("Valid", "val"), ("test", "test"), ("test_set", "test"), ("segTest2017", "test")],
+)
+def test_split_folders(folder, kind, tmp_path):
+    decomposed = unicodedata.normalize("NFD", "Mésange bleue")
+    touch(
+        tmp_path,
+        "train/Mésange bleue/1.jpg",
+        "train/鶯/deep/2.jpg",
+        f"{folder}/{decomposed}/3.jpg",
+        "README.txt",
+    )
+    assert listing(tmp_path) == {
+        "train": [("1.jpg", "Mésange bleue"), ("2.jpg", "鶯")],
+        kind: [("3.jpg", "Mésange bleue")],
+    }
+
+
+def test_train_can_be_a_class_and_a_run_is_none(tmp_path):
+    touch(tmp_path, "bus/1.jpg", "train/2.jpg", "out/run.json", "out/curves.png")
+    assert listing(tmp_path) == {"all": [("1.jpg", "bus"), ("2.jpg", "train")]}
+
+
+def test_an_unlabelled_test_folder_is_reported_and_left_out(tmp_path, caplog):
+    assert list(listing(touch(tmp_path, "train/a/1.jpg", "test/2.jpg"))) == ["train"]
+    assert "1 photo(s) outside a split with class folders" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        (["a/1.jpg", "b/.DS_Store"], "b is empty"),
+        (["1.jpg"], "no class folders"),
+        (["bus/1.jpg", "train/old/2.jpg"], "split or a class"),
+        (["train/a/1.jpg", "val/a/2.jpg", "valid/a/3.jpg"], "two folders for the val split"),
+        (["a/1.jpg", "a/2.jpg"], "two classes or more.*only 'a'"),
+        (["test/a/1.jpg"], "no training photos"),
+        (["train/1.jpg", "test/2.jpg"], "train has no class folders, and so no labels.*CSV"),
+        (["Training Set/1.jpg", "val/a/2.jpg"], "no labels"),
+        (["Crow/1.jpg", "crow /2.jpg"], "'Crow' and 'crow '"),
+    ],
+)
+def test_unusable_folders(files, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        split(touch(tmp_path, *files))
+
+
+@pytest.mark.parametrize("run", ["runs/a/run.json", "runs/x/b/.lock", "bus/out/run.json"])
+def test_runs_are_passed_over_at_any_depth(run, tmp_path):
+    curves = [run.replace("run.json", "curves.png")] * run.endswith("json")
+    touch(tmp_path, "bus/1.jpg", "car/2.jpg", run, *curves)
+    assert listing(tmp_path) == {"all": [("1.jpg", "bus"), ("2.jpg", "car")]}
+
+
+def test_classes_come_from_the_training_split_in_any_spelling(tmp_path, caplog):
+    touch(
+        tmp_path,
+        "training_set/Fish Crow/1.jpg",
+        "val/images/2.jpg",
+        "test/fish_crow /3.jpg",
+        "test/Wren/4.jpg",
+    )
+    assert listing(tmp_path) == {"train": [("1.jpg", "Fish Crow")], "test": [("3.jpg", "Fish Crow")]}
+    assert "1 photo(s) of the val split in no class" in caplog.text
+    assert "1 photo(s) of the test split in no class" in caplog.text
+
+
+def test_splits_inside_each_class(tmp_path):
+    touch(tmp_path, "a/train/1.jpg", "a/test/2.jpg", "b/Train/3.jpg")
+    assert listing(tmp_path) == {"train": [("1.jpg", "a"), ("3.jpg", "b")], "test": [("2.jpg", "a")]}
+
+
+def test_other_files_are_counted_in_one_line(tmp_path, caplog):
+    read_dataset(touch(tmp_path, "a/0", "a/1.jpg?w=300", "a/2.jpg", "b/3.jpg", "b/deep/4.cr2", "b/.DS_Store"))
+    (message,) = caplog.messages
+    assert message == f"passing over 3 file(s) without a photo's suffix, such as {tmp_path / 'a' / '0'}"
+
+
+@pytest.mark.parametrize("link", ["Wren", "a/more"])
+def test_a_link_that_leads_nowhere_is_named(link, tmp_path):
+    (touch(tmp_path, "a/1.jpg", "b/2.jpg") / link).symlink_to(tmp_path / "unmounted")
+    with pytest.raises(FileNotFoundError, match=f"{link} is a link to .*unmounted"):
+        read_dataset(tmp_path)
+
+
+INDEX = {
+    "classes.txt": "0 Birds\n7 Ducks, Geese, and Swans\n12 Wren (Adult male)\n3 Birds\n",
+    "images.txt": "a-1 0012/my photo.jpg\nb-2 0007/b.jpg\nc-3 0007/c.jpg\n",
+    "image_class_labels.txt": "b-2 7\na-1 12\nc-3 7\n",
+    "train_test_split.txt": "a-1 1\nb-2 0\nc-3 1\n",
+    "images/.keep": "",
+}
+
+
+@pytest.mark.parametrize(
+    "resave",
+    [
+        str,
+        lambda t: "\ufeff" + t.replace("\n", "\r\n"),
+        lambda t: "\n" + t.replace("\n", " \n\n"),
+        str.rstrip,
+    ],
+)
+def test_index_files(resave, tmp_path):
+    write(tmp_path, {name: resave(text) for name, text in INDEX.items()})
+    assert listing(tmp_path) == {
+        "train": [("my photo.jpg", "Wren (Adult male)"), ("c.jpg", "Ducks, Geese, and Swans")],
+        "test": [("b.jpg", "Ducks, Geese, and Swans")],
+    }
+
+
+def test_classes_that_share_a_name_stay_apart(tmp_path):
+    splits = listing(write(tmp_path, INDEX | {"image_class_labels.txt": "a-1 0\nb-2 3\nc-3 3"}))
+    assert [samples[0][1] for samples in splits.values()] == ["Birds [0]", "Birds [3]"]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"train_test_split.txt": "a-1 1"}, "train_test_split.txt has no line for id 'b-2'"),
+        ({"images.txt": "a-1 a.jpg"}, "images.txt has no line for id 'b-2'"),
+        ({"train_test_split.txt": "a-1 1\nb-2 yes"}, "got 'yes'"),
+        ({"image_class_labels.txt": "a-1 7\nb-2"}, "line 2"),
+        ({"image_class_labels.txt": "a-1 7\nb-2 7\na-1 12"}, "line 3.*another value"),
+    ],
+)
+def test_broken_index_files(change, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        read_dataset(write(tmp_path, INDEX | change))
+
+
+def test_aircraft(tmp_path):
+    files = {
+        "variants.txt": "707-320\nDHC-8 300\n",
+        "images_variant_trainval.txt": "\ufeff01 DHC-8 300\r\n\r\n",
+        "images_variant_test.txt": "02 DHC-8 300\n",
+    }
+    write(tmp_path / "fgvc-aircraft-2013b" / "data", files)
+    expected = {"train": [("01.jpg", "DHC-8 300")], "test": [("02.jpg", "DHC-8 300")]}
+    assert listing(tmp_path) == listing(tmp_path / "fgvc-aircraft-2013b") == expected
+
+
+def test_cars_with_and_without_test_labels(tmp_path):
+    root = touch(tmp_path / "stanford_cars", "devkit/README.txt", "cars_train/1.jpg", "cars_test/3.jpg")
+    fields = [("class", "O"), ("fname", "O")]
+    savemat(root / "devkit/cars_meta.mat", {"class_names": np.array(["Audi A5", "BMW M3"], dtype=object)})
+    savemat(
+        root / "devkit/cars_train_annos.mat", {"annotations": np.array([(2, "1.jpg"), (1, "2.jpg")], fields)}
+    )
+    assert listing(root) == {"train": [("1.jpg", "BMW M3"), ("2.jpg", "Audi A5")]}
+    savemat(
+        root / "cars_test_annos_withlabels.mat",
+        {"annotations": np.array([(1, "3.jpg"), (2, "4.jpg")], fields)},
+    )
+    assert listing(tmp_path)["test"] == [("3.jpg", "Audi A5"), ("4.jpg", "BMW M3")]

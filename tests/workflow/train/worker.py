@@ -1,0 +1,46 @@
+"""A training process for tests to kill or to run under torchrun: DATA OUT [the rename to die at]."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+import torch
+
+from fgvc_layers.workflow import train
+from fgvc_layers.workflow.train import loop
+from tests import tiny
+
+SETTINGS = {"method": "pmg", "schedule": "rotate", "epochs": 2, "batch_size": 5, **tiny.settings("pmg")}
+
+
+def die_at_rename(number):
+    renames, rename = [], Path.replace
+
+    def replace(self, target):
+        renames.append(target)
+        if len(renames) == number:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return rename(self, target)
+
+    Path.replace = replace
+
+
+def keep_each_ranks_weights(out):
+    run_epoch = loop.Loop.run_epoch
+
+    def run_and_keep(self):
+        metrics = run_epoch(self)
+        torch.save(self.model.state_dict(), f"{out}-rank{self.state.process_index}.pt")
+        return metrics
+
+    loop.Loop.run_epoch = run_and_keep
+
+
+if __name__ == "__main__":
+    data, out, *fatal_rename = sys.argv[1:]
+    keep_each_ranks_weights(out)
+    if fatal_rename:
+        torch.set_num_threads(1)
+        die_at_rename(int(fatal_rename[0]))
+    train(data, out, resume=True, **SETTINGS | ({} if fatal_rename else {"schedule": "paper"}))
