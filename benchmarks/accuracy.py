@@ -8,6 +8,7 @@ goes on where it stopped; after a change to the training, delete that file.
 
 import csv
 import json
+import logging
 import re
 import tempfile
 import time
@@ -77,12 +78,16 @@ def run_trial(data, settings, classes=None, tail=False, hold_out=False):
         run = Path(folder, "run")
         if classes or tail or hold_out:
             rarest = write_subset(data, classes, tail, hold_out, data := Path(folder, "subset.csv"))
-        start = time.perf_counter()
+        start = time.time()
         last = train(data, run, **settings)[-1]
-        found = {"seconds": time.perf_counter() - start, "epochs": last["epoch"], "top1": last["val_top1"]}
-        found["mean_per_class"] = last["val_mean_per_class"]
+        found = {
+            "epochs": last["epoch"],
+            "top1": last["val_top1"],
+            "mean_per_class": last["val_mean_per_class"],
+        }
         if first := RunFolder(run).read_checkpoint().start:
             found["frozen"] = first["val_top1"]
+            found["seconds"] = min(path.stat().st_mtime for path in run.glob("[em]*.safetensors")) - start
         if tail:
             recalls = evaluate(run, data).classes
             found["rarest_third"] = mean(recalls[name]["recall"] for name in rarest)
@@ -108,7 +113,7 @@ def page_of(trials):
     ):
         grouped[trial["data"]][trial["row"], trial["epochs"]].append(trial)
     columns = {"frozen": "frozen fit", "top1": "last epoch", "mean_per_class": "mean per class"}
-    columns |= {"rarest_third": "rarest third", "seconds": "seconds"}
+    columns |= {"rarest_third": "rarest third", "seconds": "seconds to the frozen fit"}
     for data, rows in grouped.items():
         keys = [key for key in columns if any(key in trial for found in rows.values() for trial in found)]
         body = [
@@ -128,9 +133,11 @@ def main(
     classes: Annotated[int | None, typer.Option(help="Keep only the first classes.")] = None,
     tail: Annotated[bool, typer.Option(help="Cut the training photos to a long tail.")] = False,
     hold_out: Annotated[bool, typer.Option(help="Score a hold-out of the training split, to tune.")] = False,
-    timed: Annotated[bool, typer.Option(help="Record the seconds: the machine has no other work.")] = False,
+    timed: Annotated[bool, typer.Option(help="Record the seconds: nothing else runs meanwhile.")] = False,
     results: Path = RESULTS / "accuracy.jsonl",
 ):
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("fgvc_layers").setLevel(logging.INFO)
     for seed, entry, row in product(range(seeds), sets or [], filter(re.compile(only).search, ROWS)):
         name, _, data = entry.partition("=")
         name += f", first {classes} classes" * bool(classes) + ", long tail" * tail + ", hold-out" * hold_out
@@ -139,7 +146,7 @@ def main(
             settings = ROWS[row] | {"seed": seed} | ({} if epochs is None else {"epochs": epochs})
             found = key | run_trial(data, settings, classes, tail, hold_out) | {"machine": describe_machine()}
             if not timed:
-                del found["seconds"]
+                found.pop("seconds", None)
             with results.open("a", encoding="utf-8") as file:
                 file.write(json.dumps(found) + "\n")
             print(found, flush=True)

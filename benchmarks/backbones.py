@@ -2,7 +2,8 @@
 
 python -m benchmarks.backbones
 
-It runs on the meta device, so it checks shapes, gradients' reach and the layers that `explain` hooks, and downloads nothing.
+It runs on the meta device, so it checks shapes, gradients' reach and the layers that `explain` hooks.
+It downloads nothing.
 """
 
 import re

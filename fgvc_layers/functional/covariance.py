@@ -37,4 +37,6 @@ def _square_root(matrices: Tensor, steps: int) -> Tensor:
 
 
 def _upper_triangle(matrices: Tensor) -> Tensor:
-    return torch.cat([row[:, diagonal:] for diagonal, row in enumerate(matrices.unbind(1))], dim=1)
+    side = matrices.shape[1]
+    rows, columns = torch.triu_indices(side, side, device=matrices.device)
+    return matrices.flatten(1).index_select(1, rows * side + columns)

@@ -1,12 +1,15 @@
 """From a map of scores to a box, and from a box to its pixels."""
 
 import math
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
 from fgvc_layers.functional.checks import check_tensor
+from fgvc_layers.functional.dispatch import is_exporting, needs_plain_operations
 from fgvc_layers.functional.layout import working_dtype
 
 # Weights are cubed, or a wide and faintly raised background would outweigh a small subject.
@@ -46,20 +49,42 @@ def crop_and_resize(images: Tensor, boxes: Tensor, size: tuple[int, int]) -> Ten
     check_tensor("images", images, "(B, C, H, W)")
     if images.shape[0] != boxes.shape[0]:
         raise ValueError(f"scores must hold a map for each of {images.shape[0]} images, got {boxes.shape[0]}")
-    # Not `grid_sample`: it has no forward gradient, and rounds its grid to the images' precision.
-    left, top, right, bottom = boxes.unbind(1)
-    rows = _resample(images, 2, top, bottom, size[0])
-    return _resample(rows, 3, left, right, size[1])
+    # In half precision, the grid would miss by whole pixels.
+    exact = images.to(working_dtype(images))
+    left, top, right, bottom = boxes.to(exact.dtype).unbind(1)
+    x = rearrange(_sample_places(left, right, size[1], images.shape[3]), "b w -> b 1 w")
+    y = rearrange(_sample_places(top, bottom, size[0], images.shape[2]), "b h -> b h 1")
+    grid = torch.stack(torch.broadcast_tensors(x, y), dim=3)
+    resample = _Resample.apply if needs_plain_operations() and not is_exporting() else _Resample.forward
+    return resample(exact, grid).to(images.dtype)
 
 
-def _resample(images: Tensor, dim: int, start: Tensor, end: Tensor, count: int) -> Tensor:
-    pixels, shape = images.shape[dim], list(images.shape)
-    shape[dim] = count
+def _sample_places(start: Tensor, end: Tensor, count: int, pixels: int) -> Tensor:
+    """From -1 to 1, and never beyond the outer pixels' centres."""
     steps = (torch.arange(count, device=start.device, dtype=start.dtype) + 0.5) / count
-    places = ((start[:, None] + (end - start)[:, None] * steps) * pixels - 0.5).clamp(0.0, pixels - 1.0)
-    places = rearrange(places, "b n -> b 1 n 1" if dim == 2 else "b n -> b 1 1 n")
-    before = places.long()
-    first, second = (
-        images.gather(dim, i.expand(shape)) for i in (before, (before + 1).clamp(max=pixels - 1))
-    )
-    return first.lerp(second, (places - before).to(images.dtype))
+    places = 2 * (start[:, None] + (end - start)[:, None] * steps) - 1
+    return places.clamp(1 / pixels - 1, 1 - 1 / pixels)
+
+
+class _Resample(torch.autograd.Function):
+    """`grid_sample` with the forward gradient that it lacks. It is linear in the images."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(images: Tensor, grid: Tensor) -> Tensor:
+        return F.grid_sample(images, grid, align_corners=False)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+        ctx.save_for_forward(*inputs)
+        ctx.save_for_backward(*inputs)
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, _: Tensor) -> Tensor:
+        return _Resample.forward(tangent, ctx.saved_tensors[1])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        images, grid = ctx.saved_tensors
+        return torch.func.vjp(lambda x: _Resample.forward(x, grid), images)[1](grad)[0], None

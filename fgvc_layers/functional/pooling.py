@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fgvc_layers.functional.dispatch import is_exporting
+from fgvc_layers.functional.dispatch import is_eager_cpu, is_exporting
 from fgvc_layers.functional.layout import as_tokens, sample_groups, working_dtype
 
 _GEM_FLOOR = 1e-6
@@ -28,7 +28,7 @@ def global_pool(x: Tensor, pool: str, input_fmt: str = "NCHW") -> Tensor:
         return x.mean(positions)
     # The gradient of `amax` takes three passes over the input to find the winners again.
     needs_gradient = x.requires_grad and torch.is_grad_enabled()
-    amax_is_slow = x.is_cpu and x.element_size() == 2 and x.stride(positions[-1]) != 1
+    amax_is_slow = x.stride(positions[-1]) != 1 and is_eager_cpu(x)
     if (needs_gradient or amax_is_slow) and not is_exporting():
         return max_and_place(as_tokens(x, 0, input_fmt))[0]
     return x.amax(positions)

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from fgvc_layers.functional.checks import check_choice, check_count, check_tensor
-from fgvc_layers.functional.dispatch import as_operator, uses_kernel, with_kernel
+from fgvc_layers.functional.dispatch import as_operator, is_eager_cpu, uses_kernel, with_kernel
 from fgvc_layers.functional.layout import working_dtype
-from fgvc_layers.functional.similarity import SIMILARITIES, discrimination_scores, score_by
+from fgvc_layers.functional.similarity import SIMILARITIES, score_by, score_tokens
 
 
 class Selection(NamedTuple):
@@ -36,26 +36,29 @@ def select_tokens(tokens: Tensor, k: int, similarity: str = "cosine") -> Selecti
             f"k must not exceed the {tokens.shape[1]} tokens of an input {tuple(tokens.shape)} read as "
             f"(B, N, C), got k={k}; lower k, or use a larger image or an earlier stage"
         )
-    if not uses_kernel(tokens):
-        scores = discrimination_scores(tokens, similarity)
-        return Selection(*top_tokens(tokens, scores, k), scores)
-    if tokens.requires_grad and torch.is_grad_enabled():
+    if tokens.requires_grad and torch.is_grad_enabled() and (uses_kernel(tokens) or is_eager_cpu(tokens)):
         return Selection(*_Select.apply(tokens, k, similarity))
-    return Selection(*_select_operator(tokens, k, similarity))
+    return Selection(*_select(tokens, k, similarity))
+
+
+def _select(tokens: Tensor, k: int, similarity: str) -> tuple[Tensor, Tensor, Tensor]:
+    if uses_kernel(tokens):
+        return _select_operator(tokens, k, similarity)
+    scores = score_tokens(tokens, similarity)
+    return *top_tokens(tokens, scores, k), scores
 
 
 @with_kernel("selection")
 def top_tokens(tokens: Tensor, scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    batch, count, channels = tokens.shape
     indices = scores.topk(k).indices
-    # Either way the gradient is laid out as the input, so that the layer before need not copy it.
-    if tokens.is_contiguous():
-        rows = indices + torch.arange(batch, device=tokens.device)[:, None] * count
-        return tokens.flatten(0, 1).index_select(0, rows.flatten()).view(batch, k, channels), indices
-    return tokens.mT.gather(2, indices[:, None].expand(-1, channels, -1)).mT.contiguous(), indices
+    return tokens[_sample_numbers(tokens), indices].contiguous(), indices
 
 
-def _select(tokens: Tensor, k: int, similarity: str) -> tuple[Tensor, Tensor, Tensor]:
+def _sample_numbers(x: Tensor) -> Tensor:
+    return torch.arange(x.shape[0], device=x.device)[:, None]
+
+
+def _select_by_kernels(tokens: Tensor, k: int, similarity: str) -> tuple[Tensor, Tensor, Tensor]:
     scores = score_by(tokens, similarity)
     return *top_tokens(tokens, scores, k), scores
 
@@ -69,15 +72,15 @@ def _fake_select(tokens: Tensor, k: int, similarity: str) -> tuple[Tensor, Tenso
     )
 
 
-_select_operator = as_operator("select", _select, fake=_fake_select)
+_select_operator = as_operator("select", _select_by_kernels, fake=_fake_select)
 
 
 class _Select(torch.autograd.Function):
-    """The gradient of the kernels' selection."""
+    """Copies the gradient into place, in the input's layout. Autograd's own adds it, which is slower."""
 
     @staticmethod
     def forward(ctx: Any, tokens: Tensor, k: int, similarity: str) -> tuple[Tensor, Tensor, Tensor]:
-        kept, indices, scores = _select_operator(tokens, k, similarity)
+        kept, indices, scores = _select(tokens, k, similarity)
         ctx.save_for_backward(indices)
         ctx.mark_non_differentiable(scores)
         if not torch.compiler.is_compiling():
@@ -95,4 +98,6 @@ class _Select(torch.autograd.Function):
             spread = grad.new_zeros(batch, channels, ctx.count).mT
         else:
             spread = grad.new_zeros(batch, ctx.count, channels)
+        if grad.is_cpu:  # there this copies whole rows; on a GPU it is one more launch
+            return spread.index_put_((_sample_numbers(grad), indices), grad), None, None
         return spread.scatter_(1, indices[:, :, None].expand_as(grad), grad), None, None

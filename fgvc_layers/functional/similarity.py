@@ -34,6 +34,10 @@ def discrimination_scores(tokens: Tensor, similarity: str = "cosine") -> Tensor:
     """
     check_tensor("tokens", tokens, "(B, N, C)")
     check_choice("similarity", similarity, SIMILARITIES)
+    return score_tokens(tokens, similarity)
+
+
+def score_tokens(tokens: Tensor, similarity: str) -> Tensor:
     # A compiler would spend minutes on L2's loop over tiles, and gain nothing.
     hides_loop = similarity == "l2" and torch.compiler.is_compiling() and not needs_plain_operations()
     return (_score_operator if hides_loop or uses_kernel(tokens) else score_by)(tokens.detach(), similarity)
@@ -90,8 +94,10 @@ def distance_scores(tokens: Tensor) -> Tensor:
 
 @with_kernel("pairs", _MOST_CHANNELS)
 def l2_scores(tokens: Tensor, floor: float, norm_scale: float) -> Tensor:
-    # `vmap` has no rule for the faster, in-place one.
-    multiply_add = Tensor.baddbmm if needs_plain_operations() else Tensor.baddbmm_
+    # `vmap` has no rules for the faster forms, which work in place.
+    baddbmm, clamp = (
+        (Tensor.baddbmm, Tensor.clamp) if needs_plain_operations() else (Tensor.baddbmm_, Tensor.clamp_)
+    )
 
     def score(group: Tensor) -> Tensor:
         group = _centred(group)  # or |a|^2 + |b|^2 - 2ab cancels
@@ -104,7 +110,7 @@ def l2_scores(tokens: Tensor, floor: float, norm_scale: float) -> Tensor:
         # Distance is symmetric, so each pair of tiles serves both its rows and its columns.
         for i, j in combinations_with_replacement(range(len(tiles)), 2):
             pairs = norms[i][:, :, None] + norms[j][:, None]
-            pairs = multiply_add(pairs, tiles[i], tiles[j].mT, alpha=-2).clamp_min_(least).rsqrt_()
+            pairs = clamp(baddbmm(pairs, tiles[i], tiles[j].mT, alpha=-2), min=least).rsqrt_()
             if i == j:
                 pairs.mul_(1 - torch.eye(pairs.shape[1], device=pairs.device))
             else:

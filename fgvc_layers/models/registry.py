@@ -116,7 +116,7 @@ def _register_with_timm(name: str, method: Method, preset: Settings) -> None:
         given = pretrained_cfg.to_dict() if hasattr(pretrained_cfg, "to_dict") else pretrained_cfg
         cfg = {**(given if isinstance(given, dict) else {}), **(pretrained_cfg_overlay or {})}
         has_weights = any(cfg.get(key) for key in _WEIGHT_SOURCES)
-        if "first_conv" in cfg:  # a saved model's config
+        if cfg.get("source") in ("local-dir", "hf-hub"):  # a saved model
             args = {**method.former_defaults, **cfg.get("factory_args", {}), **args}
         elif "pretrained_backbone" not in args:
             args["pretrained_backbone"] = pretrained and not has_weights

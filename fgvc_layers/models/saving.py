@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -84,28 +84,19 @@ def check_rebuilds(model: Classifier) -> None:
     like = next(twin.backbone.parameters())
     tensors = dict(twin.to(like).named_parameters()) | dict(twin.named_buffers())
     image = torch.rand(1, *model.input_size, generator=torch.Generator().manual_seed(0)).to(like)
-    with evaluating(model), evaluating(twin):
-        ours, theirs = (
-            torch.func.functional_call(_Outputs(m), _inside(tensors), image) for m in (model, twin)
-        )
+    ours, theirs = (_outputs(candidate, tensors, image) for candidate in (model, twin))
     if ours.shape != theirs.shape or not ours.allclose(theirs, rtol=1e-3, atol=1e-4, equal_nan=True):
         raise ValueError(f"this model's arguments would rebuild another, with other outputs; {advice}")
 
 
-class _Outputs(nn.Module):
-    """A model's features beside its logits, since a classifier that is still zero would hide them."""
-
-    def __init__(self, model: Classifier) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, image: Tensor) -> Tensor:
-        features = self.model.forward_features(image)
-        return torch.cat([features.flatten(), self.model.forward_head(features).flatten()])
-
-
-def _inside(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {f"model.{name}": tensor for name, tensor in tensors.items()}
+def _outputs(model: Classifier, tensors: dict[str, Tensor], image: Tensor) -> Tensor:
+    """The logits, and what the classifiers read, since one that is still zero would hide that."""
+    seen: list[Tensor] = []
+    with ExitStack() as hooks, evaluating(model), torch.random.fork_rng(devices=[]):
+        for layer in model.classifiers().values():
+            hooks.enter_context(layer.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])))
+        seen.append(torch.func.functional_call(model, tensors, image))
+    return torch.cat([x.flatten() for x in seen])
 
 
 def load(folder: str | os.PathLike[str], backbone: nn.Module | None = None) -> Classifier:

@@ -33,48 +33,38 @@ def fit_classifiers(
         known: Each classifier as it stands. Only the classes marked in `is_new` are changed.
         balance: Take all classes to be equally likely, and not as frequent as they are in `labels`.
     """
-    classes, every = len(is_new), torch.arange(len(labels))
+    classes = len(is_new)
     counts = labels.bincount(minlength=classes).clamp(min=1)
     # A new class starts as the average known one, and the discriminant says how it differs from that.
     of_known = ~is_new / (~is_new).sum().clamp(min=1)
     starts = [torch.where(is_new[:, None], of_known @ matrix, matrix) for matrix in known]
     centre = is_new / classes if is_new.all() else of_known
 
-    def terms(rows: Tensor) -> tuple[list[Tensor], Tensor]:
+    def fit_on(rows: Tensor) -> tuple[list[Tensor], Tensor]:
         """What the scales multiply: each discriminant, and two offsets for each class."""
         found = [_discriminant(x, labels, rows, classes) for x in features]
         # The mean of a few photos is noisy, which makes their class seem farther from everything.
-        rarity = 1 / labels[rows].bincount(minlength=classes).clamp(min=1) * balance
-        return [(m - centre @ m) * is_new[:, None] for m in found], torch.stack(
-            [rarity, is_new * 1.0]
-        ) * is_new
+        rarity = balance / labels[rows].bincount(minlength=classes).clamp(min=1)
+        offsets = torch.stack([(rarity - centre @ rarity) * is_new, is_new.float() * ~is_new.all()])
+        return [(matrix - centre @ matrix) * is_new[:, None] for matrix in found], offsets
 
-    checked = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
-    checked, folds = checked[: _MOST_CALIBRATION_LOGITS // classes], _folds(labels, groups)
-    rows, parts = [], []
-    for fold in folds[checked].unique().tolist():
-        held, rest = checked[folds[checked] == fold], every[folds != fold]
-        held = held[torch.isin(labels[held], labels[rest])]
-        if len(held):
-            matrices, offsets = terms(rest)
-            logits = [_apply(matrix, x[held]) for matrix, x in zip(matrices, features, strict=True)]
-            rows.append(held)
-            parts.append(torch.cat([torch.stack(logits), offsets[:, None].expand(-1, len(held), -1)]))
-    matrices, offsets = terms(every)
-    if not rows:  # no class has two groups, so the photos have to check their own fit
-        logits = [_apply(matrix, x[checked]) for matrix, x in zip(matrices, features, strict=True)]
-        rows, parts = (
-            [checked],
-            [torch.cat([torch.stack(logits), offsets[:, None].expand(-1, len(checked), -1)])],
-        )
+    def terms(held: Tensor, rest: Tensor) -> Tensor:
+        matrices, offsets = fit_on(rest)
+        logits = [_apply(matrix, x[held]) for matrix, x in zip(matrices, features, strict=True)]
+        return torch.cat([torch.stack(logits), offsets[:, None].expand(-1, len(held), -1)])
 
-    held, prior = torch.cat(rows), (counts / counts.max()).log() * is_new * (not balance)
-    fixed = sum((_apply(start, x[held]) for start, x in zip(starts, features, strict=True)), prior)
-    scales, loss = _calibrate(torch.cat(parts, dim=1), len(features), fixed, labels[held], balance)
-    fitted = [start + scale * matrix for start, scale, matrix in zip(starts, scales, matrices, strict=False)]
-    fitted[0][:, -1] += (
-        prior + (scales[len(features) :] @ offsets - centre @ (scales[len(features) :] @ offsets)) * is_new
+    trials = _cross_validation(labels, groups, _MOST_CALIBRATION_LOGITS // classes)
+    held, prior = (
+        torch.cat([held for held, _ in trials]),
+        (counts / counts.max()).log() * is_new * (not balance),
     )
+    fixed = sum((_apply(start, x[held]) for start, x in zip(starts, features, strict=True)), prior)
+    checked = torch.cat([terms(*trial) for trial in trials], dim=1)
+    scales, loss = _calibrate(checked, len(features), fixed, labels[held], balance)
+
+    matrices, offsets = fit_on(torch.arange(len(labels)))
+    fitted = [start + scale * matrix for start, scale, matrix in zip(starts, scales, matrices, strict=False)]
+    fitted[0][:, -1] += prior + scales[len(features) :] @ offsets
     return fitted, loss
 
 
@@ -82,11 +72,17 @@ def _apply(matrix: Tensor, x: Tensor) -> Tensor:
     return F.linear(x, matrix[:, :-1], matrix[:, -1])
 
 
-def _folds(labels: Tensor, groups: Tensor) -> Tensor:
-    """Deal the groups into folds, class by class."""
+def _cross_validation(labels: Tensor, groups: Tensor, most: int) -> list[tuple[Tensor, Tensor]]:
+    """Pairs of rows to check, `most` in all, and rows to fit on. Groups are dealt class by class."""
     numbers = groups.unique(return_inverse=True)[1]
     label_of = labels.new_zeros(int(numbers.max()) + 1).scatter_reduce(0, numbers, labels, "amax")
-    return label_of.argsort(stable=True).argsort()[numbers] % _FOLDS
+    folds = label_of.argsort(stable=True).argsort()[numbers] % _FOLDS
+    every = torch.arange(len(labels))
+    sample = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))[:most]
+    trials = [(sample[folds[sample] == fold], every[folds != fold]) for fold in range(_FOLDS)]
+    trials = [(held[torch.isin(labels[held], labels[rest])], rest) for held, rest in trials]
+    # Where no class has two groups, the photos have to check their own fit.
+    return [(held, rest) for held, rest in trials if len(held)] or [(sample, every)]
 
 
 def _discriminant(x: Tensor, labels: Tensor, rows: Tensor, classes: int) -> Tensor:

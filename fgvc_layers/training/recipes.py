@@ -18,7 +18,7 @@ from fgvc_layers.models.progressive import SCHEDULES
 from fgvc_layers.training.loss import MAPLoss
 
 # Adam moves a weight by about the rate, whatever its size, and timm's weights differ tenfold in size.
-_RATE_PER_WEIGHT_SIZE = 2e-3
+_RATE_PER_WEIGHT_SIZE = 1.5e-3
 # For the same reason, an output moves by the rate times the number of features that feed it.
 _FRESH_HEAD_STEP, _FITTED_HEAD_STEP, _HIGHEST_HEAD_RATE = 1.5, 0.25, 3e-3
 _SGD_RATES = {"backbone_lr": 2e-4, "head_lr": 2e-3}

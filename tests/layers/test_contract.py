@@ -101,8 +101,9 @@ def test_empty_batch(layer, x, training):
 
 
 def gradient_jitters(layer, x):
-    """torch's adaptive pooling adds up its gradient with atomics on CUDA."""
-    return x.is_cuda and isinstance(layer, TwoStages) and layer.hsfa.output_size != (1, 1)
+    """torch's adaptive pooling and `grid_sample` add up their gradients with atomics on CUDA."""
+    is_adaptive = isinstance(layer, TwoStages) and layer.hsfa.output_size != (1, 1)
+    return x.is_cuda and (is_adaptive or isinstance(layer, ScoredByItself))
 
 
 def test_pickle(layer, x):
@@ -204,7 +205,7 @@ def test_exports_without_our_operators(path, layer, x):
 
 def test_deterministic_mode(layer, x):
     if gradient_jitters(layer, x):
-        pytest.skip("torch has no deterministic backward pass for adaptive pooling on CUDA")
+        pytest.skip("torch has no deterministic backward pass for this on CUDA")
     torch.use_deterministic_algorithms(True)
     try:
         assert_same(output_and_gradient(layer, x), output_and_gradient(layer, x), 0)

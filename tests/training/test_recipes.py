@@ -40,7 +40,7 @@ def test_the_backbones_rate_follows_the_size_of_its_weights():
         for parameter in model.backbone.parameters():
             parameter.data.fill_(-size if parameter.ndim > 1 else 100)
         rates.append(recipe.resolved_for(model).backbone_lr)
-    assert rates == pytest.approx([4e-5, 4e-4])
+    assert rates == pytest.approx([3e-5, 3e-4])
     assert replace(recipe, optimizer="sgd").resolved_for(model).backbone_lr == 2e-4
     assert replace(recipe, backbone_lr=0.5).resolved_for(model).backbone_lr == 0.5
 

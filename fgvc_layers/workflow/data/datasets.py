@@ -26,7 +26,7 @@ def read_dataset(root: StrPath) -> Splits:
 
 
 def open_dataset(root: StrPath, classes: list[str] | None = None) -> Dataset:
-    """Unless `classes` are given, they are the training split's. Other classes' photos are passed over."""
+    """Unless a resumed run gives its `classes`, they are the training split's. Others are passed over."""
     root = Path(root)
     if not root.exists():
         raise FileNotFoundError(f"no such data folder or CSV: {root}")
@@ -45,6 +45,10 @@ def open_dataset(root: StrPath, classes: list[str] | None = None) -> Dataset:
             _refuse_two_spellings(classes, root)
 
     known = match_classes({sample.label for samples in splits.values() for sample in samples}, classes)
+    if new := sorted({s.label for s in splits.get("train") or splits.get("all", [])} - known.keys()):
+        raise ValueError(
+            f"{root} has {len(new)} class(es) that the run began without, such as {new[:3]}; use --init"
+        )
     kept = {}
     for split, samples in splits.items():
         strangers = [sample.path for sample in samples if sample.label not in known]

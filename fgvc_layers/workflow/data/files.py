@@ -22,53 +22,52 @@ _log = logging.getLogger(__name__)
 
 @dataclass(eq=False)
 class Folder:
-    """What a folder holds, in a fixed order, without hidden files, runs and file managers' leavings."""
+    """A folder's photos and subfolders, in a fixed order."""
 
     path: Path
     photos: list[Path] = field(default_factory=list)
-    others: list[Path] = field(default_factory=list)
     folders: list["Folder"] = field(default_factory=list)
 
     def all_photos(self) -> list[Path]:
         below = [photo for folder in self.folders for photo in folder.all_photos()]
         return sorted(self.photos + below, key=lambda path: path.parts) if below else self.photos
 
-    def all_others(self) -> list[Path]:
-        return self.others + [other for folder in self.folders for other in folder.all_others()]
 
-
-def scan(path: Path) -> Folder:
+def scan(root: Path) -> Folder:
     """List a folder to any depth, following links but not round a loop."""
-    folder = _scan(path, ()) or Folder(path)
-    report_passed_over(folder.all_others(), "file(s) without a photo's suffix")
+    others: list[Path] = []
+    runs: list[Path] = []
+
+    def visit(path: Path, above: tuple[Path, ...]) -> Folder | None:
+        """None for a run or a saved model, and for a folder that holds nothing else."""
+        folder, real, runs_before = Folder(path), path.resolve(), len(runs)
+        if real in above:
+            return None
+        entries = sorted(os.scandir(path), key=lambda entry: entry.name)
+        names = {entry.name for entry in entries}
+        if above and (RUN_FILE in names or names == {LOCK_FILE} or {CONFIG_FILE, WEIGHTS_FILE} <= names):
+            runs.append(path)
+            return None
+        for entry in entries:
+            if entry.name[0] == "." or entry.name in _CLUTTER:
+                continue
+            found = path / entry.name
+            if entry.is_dir():
+                folder.folders += filter(None, [visit(found, (*above, real))])
+            elif entry.name.lower().endswith(_SUFFIXES):
+                folder.photos.append(found)
+            elif entry.is_symlink() and not found.exists():
+                raise FileNotFoundError(
+                    f"{found} is a link to {found.readlink()}, which is missing; mount it, or remove the link"
+                )
+            else:
+                others.append(found)
+        return None if len(runs) > runs_before and not folder.all_photos() else folder
+
+    folder = visit(root, ()) or Folder(root)
+    report_passed_over(others, "file(s) without a photo's suffix")
+    report_passed_over(runs, "run(s) or saved model(s)")
     return folder
-
-
-def _scan(path: Path, above: tuple[Path, ...]) -> Folder | None:
-    """None for a run or a saved model, and for a folder that holds nothing else."""
-    folder, real = Folder(path), path.resolve()
-    entries = sorted(os.scandir(path), key=lambda entry: entry.name)
-    names = {entry.name for entry in entries}
-    is_run = RUN_FILE in names or names == {LOCK_FILE} or {CONFIG_FILE, WEIGHTS_FILE} <= names
-    if real in above or (is_run and above):
-        return None
-    holds_runs = False
-    for entry in entries:
-        if entry.name[0] == "." or entry.name in _CLUTTER:
-            continue
-        if entry.is_dir():
-            below = _scan(path / entry.name, (*above, real))
-            folder.folders += [below] if below else []
-            holds_runs |= below is None
-        elif entry.name.lower().endswith(_SUFFIXES):
-            folder.photos.append(path / entry.name)
-        elif entry.is_symlink() and not (link := path / entry.name).exists():
-            raise FileNotFoundError(
-                f"{link} is a link to {link.readlink()}, which is missing; mount it, or remove the link"
-            )
-        else:
-            folder.others.append(path / entry.name)
-    return None if holds_runs and not folder.all_photos() else folder
 
 
 def report_passed_over(paths: Sequence[Path], what: str) -> None:

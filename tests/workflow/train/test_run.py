@@ -185,6 +185,10 @@ def test_nothing_is_overwritten_and_differences_are_named(photos, tmp_path):
     with pytest.raises(ValueError, match="epochs was 2, now 3; seed was 0, now 1"):
         train(data, out, resume=True, seed=1, **SETTINGS | {"epochs": 3})
     (data / "red").rename(data / "rouge")
+    with pytest.raises(ValueError, match="began without.*'rouge'"):
+        train(data, out, resume=True, **SETTINGS)
+    (data / "rouge").rename(data / "red")
+    (data / "red" / "0.png").unlink()
     with pytest.raises(ValueError, match="photos or their labels differ"):
         train(data, out, resume=True, **SETTINGS)
     assert contents(out) == before
