@@ -142,12 +142,11 @@ class _NormReluMax(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         x, pooled, place, standardised, weight, bias, mean, variance = ctx.saved_tensors
         if torch.is_grad_enabled():  # a second derivative is coming, which only plain operations have
-            given = (
-                (None, None) if ctx.batch_statistics else (mean.to(weight.dtype), variance.to(weight.dtype))
-            )
-            inputs = [t if t.requires_grad else t.detach().requires_grad_() for t in (x, weight, bias)]
-            x, weight, bias = inputs
-            normalised = F.batch_norm(x.mT, *given, weight, bias, ctx.batch_statistics, eps=ctx.eps)
+            x, weight, bias = inputs = [
+                t if t.requires_grad else t.detach().requires_grad_() for t in (x, weight, bias)
+            ]
+            mean, variance = (None if ctx.batch_statistics else t.to(weight.dtype) for t in (mean, variance))
+            normalised = F.batch_norm(x.mT, mean, variance, weight, bias, ctx.batch_statistics, eps=ctx.eps)
             again = normalised.max(2).values.relu()
             return *torch.autograd.grad(again, inputs, grad, create_graph=True), None, None, None
         grads = _backward(

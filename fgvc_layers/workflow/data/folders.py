@@ -15,10 +15,10 @@ def read_folders(path: Path) -> Splits:
     named = {folder: split for folder in filled if (split := split_named_by(folder.path.name))}
     # "train" can be a class too, beside "bus" and "car": a split is one that holds folders.
     labelled = [folder for folder in named if any(below.all_photos() for below in folder.folders)]
-    has_several = len(set(named.values())) > 1
-    if not labelled and not has_several:
+    are_splits = len(set(named.values())) > 1 and 2 * len(named) >= len(filled)
+    if not labelled and not are_splits:
         return _read_classes_that_hold_splits(root) or {"all": _read_classes(root)}
-    if not has_several and (others := [folder for folder in filled if folder not in named]):
+    if not are_splits and (others := [folder for folder in filled if folder not in named]):
         raise ValueError(
             f"{labelled[0].path} could be a split or a class, beside {others[0].path.name!r}; "
             "pass that folder itself, or move its photos out of their subfolders"

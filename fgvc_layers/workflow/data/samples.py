@@ -27,8 +27,9 @@ def split_named_by(name: str) -> str | None:
 
 
 def spelling_key(name: str) -> str:
-    """Equal for names that differ only in letter case, spacing, or how an accent is encoded."""
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
+    """Equal for names that differ only in letter case, spacing, invisible codes or an accent's encoding."""
+    words = unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split()
+    return "".join(filter(str.isprintable, " ".join(words)))
 
 
 def match_classes(labels: set[str], classes: list[str]) -> dict[str, str]:

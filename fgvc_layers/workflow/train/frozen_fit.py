@@ -99,4 +99,4 @@ def fit_heads(
 def soften(model: Classifier) -> None:
     """Scale the logits down to fine-tune: a fit is so sure of its photos that they would teach nothing."""
     for parameter in model.get_classifier().parameters():
-        parameter *= _SOFTENING
+        parameter.mul_(_SOFTENING)

@@ -47,6 +47,13 @@ def test_train_can_be_a_class_and_a_run_is_none(tmp_path):
     assert listing(tmp_path) == {"all": [("1.jpg", "bus"), ("2.jpg", "train")]}
 
 
+def test_a_few_classes_among_many_may_sound_like_splits(tmp_path):
+    names = ["bullet train", "bus", "car", "cup", "test tube"]
+    assert listing(touch(tmp_path, *(f"{name}/1.jpg" for name in names))) == {
+        "all": [("1.jpg", n) for n in names]
+    }
+
+
 def test_an_unlabelled_test_folder_is_reported_and_left_out(tmp_path, caplog):
     assert list(listing(touch(tmp_path, "train/a/1.jpg", "test/2.jpg"))) == ["train"]
     assert "1 photo(s) outside a split with class folders" in caplog.text

@@ -53,6 +53,7 @@ def test_gives_the_same_however_it_was_saved(form, tmp_path):
         (CLEAN.replace("Mésange", "Tit, blue"), "row 2: the cells do not fit"),
         (CLEAN.replace("Mésange", '"Tit'), "row 2.*close every one"),
         (CLEAN.replace("Mésange", "crow"), "'Crow' and 'crow'"),
+        (CLEAN.replace("Mésange", "Crow\u200b"), r"'Crow' and 'Crow.u200b'"),
         (CLEAN.replace("label", "species"), "needs a header with the columns path and label"),
         (CLEAN.replace("group", "Label"), "two columns named label"),
         ("path,label\n", "lists no photos"),
