@@ -31,11 +31,12 @@ def try_out(name):
     size = cfg.input_size[1:] if torch.get_default_device().type == "meta" else (96, 96)
     for factory, zoom in ((plain, 1), (pmg, 1), (focus, 2), (transifc, 1)):
         model = factory(name, 2, pretrained_backbone=False, img_size=[zoom * side for side in size])
-        with recording(model.stage_layers()) as outputs:
+        layers = model.stage_layers()
+        with recording(layers) as outputs:
             used = parameters_behind(model(torch.zeros(2, *model.input_size)))
         assert all(id(p) in used for p in model.parameters() if p.requires_grad), (name, factory.__name__)
-        for stage, layer in enumerate(model.stage_layers()):
-            assert model.as_map(outputs[layer], stage).ndim == 4, (name, factory.__name__)
+        maps = [model.as_map(outputs[layer], stage) for stage, layer in enumerate(layers) if layer in outputs]
+        assert {x.ndim for x in maps} == {4}, (name, factory.__name__)
     stages = zip(model.backbone.channels, model.backbone.sizes, strict=True)
     return f"{size[0]} px: " + ", ".join(f"{channels} x {height}²" for channels, (height, _) in stages)
 

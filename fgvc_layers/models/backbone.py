@@ -10,7 +10,7 @@ from torch import Tensor, fx, nn
 
 from fgvc_layers.functional.checks import check_count, check_pair, check_tensor
 from fgvc_layers.models import submodules
-from fgvc_layers.models.probe import blank_image, choose_stages, evaluating, find_taps
+from fgvc_layers.models.probe import blank_image, choose_stages, evaluating, find_producers, find_taps
 from fgvc_layers.models.timm_networks import create_network, fuse_window_attention, prune
 
 # A saved model's `backbone` starts with this where the user built the network.
@@ -202,11 +202,12 @@ class Backbone(nn.Module):
         # The pooled feature bypasses the taps, so the network's own modules stand in for them.
         if self.by_name:
             return submodules.find_submodules(self.net, self.stages)
-        stages, info = list(self.stages), self.net.feature_info
+        stages, image = list(self.stages), blank_image(self.net, self.input_size)
         if getattr(self.net, "global_pool", None) == "token" and self.sizes[0] == self.sizes[-1]:
             # The last block's patches never reach the class token, so they explain nothing.
-            stages[-1] = min(stages[-1], len(info) - 2)
-        return [self.net.get_submodule(info[stage]["module"]) for stage in stages]
+            stages[-1] = min(stages[-1], len(self.net.feature_info) - 2)
+        shapes = zip(stages, self.channels, self.sizes, self.taps, strict=True)
+        return [[*find_producers(self.net, image, stage, c, size), tap][0] for stage, c, size, tap in shapes]
 
     def as_map(self, output: Any, stage: int) -> Tensor:
         """The output of `stage_layers()[stage]`, or its gradient, as a map (B, C, H, W)."""

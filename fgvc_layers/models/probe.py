@@ -1,12 +1,15 @@
 """Learning what a timm network offers by running it once, rather than by its name."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from fgvc_layers.models.submodules import first_tensor
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,27 @@ def find_taps(net: Any, image: Tensor) -> list[Tap]:
     if not all(isinstance(stage, Tensor) and stage.ndim == 4 for stage in maps):
         raise ValueError("its stages are not single (B, C, H, W) maps")
     return [Tap(x.shape[1:], parameters_behind(x)) for x in maps]
+
+
+def find_producers(
+    net: Any, image: Tensor, stage: int, channels: int, size: tuple[int, int]
+) -> list[nn.Module]:
+    """The modules that give a stage's shape on the way to it, the last first. timm's own list has gaps."""
+    calls: Counter[nn.Module] = Counter()
+    fitting = []
+
+    def note(module: nn.Module, _: Any, output: Any) -> None:
+        calls[module] += 1
+        shape = getattr(first_tensor(output), "shape", ())[1:]
+        is_tokens = len(shape) == 2 and shape[0] >= size[0] * size[1] and shape[1] == channels
+        if is_tokens or shape in ((channels, *size), (*size, channels)):
+            fitting.append(module)
+
+    with ExitStack() as hooks, evaluating(net), torch.no_grad():
+        for module in net.modules():
+            hooks.enter_context(module.register_forward_hook(note))
+        net.forward_intermediates(image, indices=[stage], stop_early=True, intermediates_only=True)
+    return [module for module in reversed(fitting) if calls[module] == 1]
 
 
 def parameters_behind(output: Tensor) -> frozenset[int]:

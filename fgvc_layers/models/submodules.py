@@ -55,7 +55,7 @@ def outputs_of(net: nn.Module, layers: list[nn.Module], images: Tensor) -> list[
 
 def first_tensor(output: Any) -> Tensor:
     """Blocks often return a tuple or a record, whose first entry is the hidden state."""
-    while isinstance(output, (Mapping, tuple, list)):
+    while isinstance(output, (Mapping, tuple, list)) and output:
         output = next(iter(output.values() if isinstance(output, Mapping) else output))
     return output
 

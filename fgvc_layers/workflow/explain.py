@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fgvc_layers.functional.checks import check_choice
 from fgvc_layers.models import Classifier
@@ -74,23 +74,24 @@ def explain(
     check_photos(paths)
     inputs = Photos(classifier, paths)
     with evaluating(classifier), torch.inference_mode(False), torch.enable_grad():
-        explanations = [_explain(classifier, inputs, index, cam) for index in range(len(paths))]
+        layers = classifier.stage_layers()
+        explanations = [_explain(classifier, layers, inputs, index, cam) for index in range(len(paths))]
     if out is not None:
         draw_rows([_row(explanation, _CAM_NAMES[cam]) for explanation in explanations], Path(out))
     return explanations
 
 
-def _explain(model: Classifier, inputs: Photos, index: int, cam: str) -> Explanation:
+def _explain(model: Classifier, layers: list[nn.Module], inputs: Photos, index: int, cam: str) -> Explanation:
     # The image's gradient keeps a graph even through a frozen model.
     image = Normalise(model)(inputs[index][0][None]).requires_grad_()
-    layers = model.stage_layers()
     with recording(layers) as recorded:
         logits = model(image)[0]
-    outputs, target = [recorded[layer] for layer in layers], int(logits.argmax())
+    stages, target = [stage for stage, layer in enumerate(layers) if layer in recorded], int(logits.argmax())
+    outputs = [recorded[layers[stage]] for stage in stages]
     gradients = torch.autograd.grad(logits[target], outputs, allow_unused=True)
 
     cams = {}
-    for stage, (output, gradient) in enumerate(zip(outputs, gradients, strict=True)):
+    for stage, output, gradient in zip(stages, outputs, gradients, strict=True):
         maps = model.as_map(output.detach(), stage)
         if cam == "score":
             cams[stage] = score_cam(maps, model, image, target)
