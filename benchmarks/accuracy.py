@@ -48,7 +48,7 @@ ROWS = {
         f"ResNet-18 plain, {pool}": {"method": "plain", "backbone": BACKBONES["ResNet-18"], "pool": pool}
         for pool in ("gem", "covariance", "bilinear", "attention")
     },
-    "no flags, balance=false": {"balance": False},
+    "DINOv2-S plain, balance=false": {"method": "plain", "balance": False},
     "transifc_paper": {"recipe": "transifc_paper"},
     "pmg_paper": {"recipe": "pmg_paper"},
 }

@@ -55,7 +55,7 @@ def find_producers(
 
     def note(module: nn.Module, _: Any, output: Any) -> None:
         calls[module] += 1
-        shape = getattr(first_tensor(output), "shape", ())[1:]
+        shape: tuple[int, ...] = getattr(first_tensor(output), "shape", ())[1:]
         is_tokens = len(shape) == 2 and shape[0] >= size[0] * size[1] and shape[1] == channels
         if is_tokens or shape in ((channels, *size), (*size, channels)):
             fitting.append(module)

@@ -72,32 +72,29 @@ def split_dataset(
     samples, earlier = given_train + given_val, earlier or Fingerprints.of_digests()
     photos = check_photos([s.path for s in samples], [s.label for s in samples], show_progress)
     numbers = number_groups(photos + earlier, [sample.group for sample in samples])
-    groups, known = numbers[: len(samples)].tolist(), set(earlier.digests)
-    is_seen = np.isin(groups, numbers[len(samples) :])
+    groups, earlier_groups, known = numbers[: len(samples)], numbers[len(samples) :], set(earlier.digests)
 
     train, val = list(range(len(given_train))), list(range(len(given_train), len(samples)))
-    if val:
-        in_training = set(groups[: len(train)])
-        if twins := [samples[row].path for row in val if groups[row] in in_training]:
-            _log.warning(
-                f"{len(twins)} of the {len(val)} validation photos are copies of training photos, their "
-                f"twins or of their groups, such as {twins[0]}; they flatter the score"
-            )
-        own = set(photos.digests[: len(train)])
-        # The same whether or not `earlier` holds this run's own photos.
-        is_stale = np.isin(groups, numbers[len(samples) :][[digest not in own for digest in earlier.digests]])
-        stale = {
-            row for row in val if is_stale[row] and (not dataset.is_published or photos.digests[row] in known)
-        }
-        report_passed_over(
-            [samples[row].path for row in sorted(stale)], "validation photo(s) that the model was trained on"
+    if twins := [samples[row].path for row in np.compress(np.isin(groups[val], groups[train]), val)]:
+        _log.warning(
+            f"{len(twins)} of the {len(val)} validation photos are copies of training photos, their "
+            f"twins or of their groups, such as {twins[0]}; they flatter the score"
         )
-        val = [row for row in val if row not in stale]
-    else:
+    # Without this run's own photos, so that a resumed run finds the same.
+    own = set(photos.digests[: len(train)])
+    is_stale = np.isin(groups, np.compress([digest not in own for digest in earlier.digests], earlier_groups))
+    stale = {
+        row for row in val if is_stale[row] and (not dataset.is_published or photos.digests[row] in known)
+    }
+    report_passed_over(
+        [samples[row].path for row in sorted(stale)], "validation photo(s) that the model was trained on"
+    )
+    val = [row for row in val if row not in stale]
+    if not val:
         if resuming:
             held = {row for row in train if photos.digests[row] not in known}
         else:
-            held = _hold_out(photos, groups, is_seen, seed)
+            held = _hold_out(photos.take(train), groups, np.isin(groups[train], earlier_groups), seed)
         train, val = [row for row in train if row not in held], sorted(held)
 
     _name_unvalidated(dataset.classes, photos.take(train), {samples[row].label for row in val})
@@ -105,7 +102,7 @@ def split_dataset(
         classes=dataset.classes,
         train=[samples[row] for row in train],
         val=[samples[row] for row in val],
-        groups=[groups[row] for row in train],
+        groups=groups[train].tolist(),
         trained_on=earlier + photos.take([row for row in train if photos.digests[row] not in known]),
         digest=digest_of(
             [[(photos.digests[row], samples[row].label) for row in rows] for rows in (train, val)]
@@ -113,7 +110,7 @@ def split_dataset(
     )
 
 
-def _hold_out(photos: Fingerprints, groups: list[int], is_seen: np.ndarray, seed: int) -> set[int]:
+def _hold_out(photos: Fingerprints, groups: np.ndarray, is_seen: np.ndarray, seed: int) -> set[int]:
     """Take whole groups while they bring each of their classes nearer to its share."""
     members = defaultdict(list)
     for row in np.flatnonzero(~is_seen).tolist():

@@ -94,7 +94,10 @@ def train(
 
     dataset = open_dataset(data, recorded.get("classes"))
     counts = [len(samples) for samples in given_splits(dataset)]
-    model, plan = chosen.build(dataset.classes, seed)
+    built, plan = chosen.build(dataset.classes, seed)
+    if model is not None and built is not start:
+        raise ValueError(f"a built model has its arguments already, got {chosen.model_args}; leave them out")
+    model = built
     is_new = set_classes(model, dataset.classes)
     model.pretrained_cfg.update(crop_pct=plan.crop_pct, crop_mode=plan.crop_mode)
     model.to(state.device, memory_format=torch.channels_last)  # type: ignore[call-overload]

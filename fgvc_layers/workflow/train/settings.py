@@ -113,6 +113,8 @@ class Settings:
             **{key: value for key, value in self.model_args.items() if key != "backbone"}
             | {"pretrained_backbone": False},
         )
+        if model.factory_args == start.factory_args:
+            return start
         try:
             model.load_state_dict(fit_positions(start.state_dict(), model, start.input_size))
         except RuntimeError as error:

@@ -12,6 +12,8 @@ from safetensors import SafetensorError
 from fgvc_layers import load
 from fgvc_layers.models import saving
 from fgvc_layers.workflow import evaluate, predict, train
+from fgvc_layers.workflow.data.files import find_photos
+from fgvc_layers.workflow.data.fingerprints import check_photos
 from tests import tiny
 from tests.workflow.train.test_run import contents, sabotage
 
@@ -104,6 +106,11 @@ def test_init_refuses_another_model(change, run, photos, tmp_path):
         train(photos, tmp_path, init=run, **change)
 
 
+def test_a_built_model_is_never_swapped_for_another(photos, tmp_path):
+    with pytest.raises(ValueError, match="has its arguments already.*img_size"):
+        train(photos, tmp_path, model=tiny.build("plain"), img_size=32)
+
+
 def test_nothing_that_any_earlier_run_trained_on_is_ever_scored(run, photos, tmp_path):
     trained = {sample.path.read_bytes() for sample in tiny.split(photos).train}
     train(tiny.write_photos(tmp_path / "other", 5, seed=1), tmp_path / "second", init=run, epochs=0)
@@ -117,6 +124,9 @@ def test_nothing_that_any_earlier_run_trained_on_is_ever_scored(run, photos, tmp
     tiny.write_photos(tmp_path / "given" / "train", 3, seed=2)
     shutil.copytree(photos, tmp_path / "given" / "val")
     assert len(tiny.split(tmp_path / "given", earlier=tiny.split(photos).trained_on).val) == 6
+    everything = check_photos(find_photos(photos))
+    held_out = tiny.split(tmp_path / "given", earlier=everything).val
+    assert [sample.path.parents[1].name for sample in held_out] == ["train"] * 3
 
 
 def test_a_full_disk_loses_nothing_and_a_failed_start_can_be_corrected(photos, tmp_path, monkeypatch):
