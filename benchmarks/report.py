@@ -31,6 +31,8 @@ def rivals(forms):
 
 def speedup(forms, key, compiled):
     """The fastest alternative's time over ours: among eager forms, compiled ones, or for None all."""
+    if compiled is None and not any("compile" in form for form in forms):
+        return None
     ours, others = (
         [found[key] for form, found in side.items() if key in found and compiled in (None, "compile" in form)]
         for side in (

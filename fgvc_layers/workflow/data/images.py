@@ -13,10 +13,8 @@ from fgvc_layers.workflow.data.files import StrPath
 
 register_heif_opener()
 
-AIRCRAFT_FOLDER, _AIRCRAFT_STRIP = (
-    "fgvc-aircraft-2013b",
-    20,
-)  # its makers ask that the copyright strip be cut off
+AIRCRAFT_FOLDER = "fgvc-aircraft-2013b"
+_AIRCRAFT_STRIP = 20  # pixels of copyright notice, which its makers ask to be cut off
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,

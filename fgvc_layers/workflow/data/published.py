@@ -90,9 +90,7 @@ def _read_cars(root: Path) -> Splits:
 
 def _read_cars_split(root: Path, split: str) -> list[Sample]:
     try:
-        dataset = StanfordCars(
-            root, split=split, loader=Path
-        )  # with this loader, an item is the photo's path
+        dataset = StanfordCars(root, split=split, loader=Path)  # so an item is the photo's path
     except RuntimeError as error:
         raise ValueError(f"Stanford Cars under {root} lacks files of its {split} split") from error
     return [Sample(path, dataset.classes[target]) for path, target in dataset]

@@ -74,45 +74,34 @@ class Settings:
             raise ValueError("num_classes is no setting; the data decides it")
         torch.manual_seed(derive_seed(seed, "weights"))
         try:
-            if self.start is None:
-                resumed = (
-                    {"pretrained_backbone": False} if self.recorded else {}
-                )  # the checkpoint has the weights
-                model = METHODS[self.method].factory(
-                    **self.model_args | resumed | {"num_classes": len(classes)}
-                )
-            else:
-                model = self._changed(self.start)
+            model = self._fresh(len(classes)) if self.start is None else self._changed(self.start)
         except TypeError as error:
             if not (unknown := re.search(r"unexpected keyword argument ('\w+')", str(error))):
                 raise
-            known = {
-                *RECIPE_FIELDS,
-                *signature(METHODS[self.method].factory).parameters,
-                *signature(Backbone.__init__).parameters,
-            }
-            known -= {"self", "num_classes", "pooled", "options", "backbone_options"}
-            raise ValueError(
-                f"{self.method} has no setting {unknown[1]}; it has {', '.join(sorted(known))}"
-            ) from error
+            raise ValueError(f"{self.method} has no setting {unknown[1]}; it has {self._names()}") from error
         check_rebuilds(model)  # now, and not when the first epoch is saved
         return model, self.recipe.resolved_for(model)
+
+    def _names(self) -> str:
+        builders = (METHODS[self.method].factory, Backbone.__init__)
+        names = RECIPE_FIELDS.union(*(signature(builder).parameters for builder in builders))
+        return ", ".join(sorted(names - {"self", "num_classes", "pooled", "options", "backbone_options"}))
+
+    def _fresh(self, num_classes: int) -> Classifier:
+        args = self.model_args | {"num_classes": num_classes}
+        if self.recorded:
+            args["pretrained_backbone"] = False  # the checkpoint has the weights
+        return METHODS[self.method].factory(**args)
 
     def _changed(self, start: Classifier) -> Classifier:
         """`start`, or its weights in a model with other arguments, such as another image size."""
         if not self.model_args:
             return start
-        advice, backbone = (
-            "leave out the settings that the earlier model has fixed",
-            start.factory_args["backbone"],
-        )
-        if self.model_args.get("backbone", backbone) not in (backbone, backbone.partition(".")[0]):
-            raise ValueError(f"the backbone was {backbone!r}, now {self.model_args['backbone']!r}; {advice}")
-        model = rebuild(
-            start,
-            **{key: value for key, value in self.model_args.items() if key != "backbone"}
-            | {"pretrained_backbone": False},
-        )
+        advice = "leave out the settings that the earlier model has fixed"
+        changes, before = self.model_args | {"pretrained_backbone": False}, start.factory_args["backbone"]
+        if (now := changes.pop("backbone", before)) not in (before, before.partition(".")[0]):
+            raise ValueError(f"the backbone was {before!r}, now {now!r}; {advice}")
+        model = rebuild(start, **changes)
         if model.factory_args == start.factory_args:
             return start
         try:
