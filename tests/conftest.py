@@ -33,7 +33,8 @@ settings.load_profile("seeded")
 LAUNCHERS = {
     "similarity": ["cosine_scores", "distance_scores"],
     "pairs": ["l2_scores"],
-    "selection": ["top_tokens"],
+    "selection": ["top_tokens", "spread_tokens"],
+    "few_tokens": ["score_and_keep"],
     "tiles": ["move_tiles", "ranks"],
     "norm_pool": ["pool_then_normalise", "spread_gradient"],
 }

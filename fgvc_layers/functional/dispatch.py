@@ -2,7 +2,6 @@
 
 import importlib
 import importlib.util
-import math
 import os
 import shutil
 from collections.abc import Callable
@@ -75,21 +74,21 @@ def _kernels(module: str) -> ModuleType:
     return importlib.import_module(f"fgvc_layers.kernels.{module}")
 
 
-def with_kernel(module: str, max_width: float = math.inf) -> Callable[[Function], Function]:
+def with_kernel(module: str, takes: Callable[..., bool] = lambda *_: True) -> Callable[[Function], Function]:
     """Run the launcher of the same name in `kernels.<module>` instead, where the first argument allows it.
 
-    `torch.compile` cannot trace a launcher, so wherever `uses_kernel` holds, call from inside an operator.
+    `torch.compile` cannot trace a launcher, so call it through `as_operator`.
 
     Args:
-        max_width: The longest last axis that the kernel takes.
+        takes: Whether the kernel serves these arguments.
     """
 
     def decorate(pytorch_form: Function) -> Function:
         @wraps(pytorch_form)
         def run(x: Tensor, *args: Any) -> Any:
-            if not uses_kernel(x) or x.shape[-1] > max_width:
+            if not uses_kernel(x) or not takes(x, *args):
                 return pytorch_form(x, *args)
-            with torch.cuda.device_of(x):  # Triton launches on the current device
+            with torch.cuda.device(x.get_device()):  # Triton launches on the current device
                 return getattr(_kernels(module), pytorch_form.__name__)(x, *args)
 
         return cast(Function, run)
@@ -97,14 +96,31 @@ def with_kernel(module: str, max_width: float = math.inf) -> Callable[[Function]
     return decorate
 
 
-def as_operator(name: str, function: Function, fake: Callable[..., Any]) -> Function:
-    """Register `function` as the operator `fgvc_layers::name`, whose output shapes `fake` gives.
+def as_operator(
+    name: str,
+    function: Function,
+    fake: Callable[..., Any],
+    hides: Callable[..., bool] = lambda x, *_: uses_kernel(x),
+) -> Function:
+    """`function`, which a tracer sees as the one operator `fgvc_layers::name` wherever `hides` holds.
 
     The operator has no gradient: callers pass detached tensors, or sit in an `autograd.Function`.
-    `torch.library.custom_op` would add Python wrappers to every call.
+
+    Args:
+        fake: Gives the output's shapes.
     """
     qualified = f"fgvc_layers::{name}"
     torch.library.define(qualified, torch.library.infer_schema(function, mutates_args=()))
     torch.library.impl(qualified, "CompositeExplicitAutograd", function)
     torch.library.register_fake(qualified, fake)
-    return cast(Function, getattr(torch.ops.fgvc_layers, name).default)
+    operator = getattr(torch.ops.fgvc_layers, name).default
+
+    def run(x: Tensor, *args: Any) -> Any:
+        # An eager call skips the dispatcher, which takes as long as a small kernel.
+        return (operator if _is_traced(x) and hides(x, *args) else function)(x, *args)
+
+    return cast(Function, run)
+
+
+def _is_traced(x: Tensor) -> bool:
+    return torch.compiler.is_compiling() or type(x) is not Tensor or torch._C._len_torch_dispatch_stack() > 0

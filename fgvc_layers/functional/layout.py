@@ -59,6 +59,11 @@ def as_map(x: Tensor, num_prefix_tokens: int = 0, input_fmt: str = "NCHW") -> Te
     return rearrange(x, "b (h w) c -> b c h w", h=side)
 
 
+def as_column(tokens: Tensor) -> Tensor:
+    """View tokens (B, N, C) as a map (B, C, N, 1) that torch's operators know to be channels-last."""
+    return tokens.unsqueeze(2).permute(0, 3, 1, 2)
+
+
 def working_dtype(x: Tensor) -> torch.dtype:
     """The dtype that sums over `x` accumulate in."""
     return torch.float64 if x.dtype == torch.float64 else torch.float32

@@ -116,8 +116,8 @@ def _fake_backward(x: Tensor, *_: Any) -> Backward:
     return torch.empty_like(x), grad_weight, torch.empty_like(grad_weight)
 
 
-_forward = as_operator("norm_relu_max", pool_then_normalise, fake=_fake_forward)
-_backward = as_operator("norm_relu_max_backward", spread_gradient, fake=_fake_backward)
+_forward = as_operator("norm_relu_max", pool_then_normalise, _fake_forward, hides=lambda *_: True)
+_backward = as_operator("norm_relu_max_backward", spread_gradient, _fake_backward, hides=lambda *_: True)
 
 
 class _NormReluMax(torch.autograd.Function):

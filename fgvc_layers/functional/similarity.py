@@ -1,21 +1,28 @@
 """FFA's scores: how unlike the rest each token is, without the N x N matrix."""
 
+import math
 from collections.abc import Callable
 from itertools import combinations_with_replacement
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fgvc_layers.functional.checks import check_choice, check_tensor
-from fgvc_layers.functional.dispatch import as_operator, needs_plain_operations, uses_kernel, with_kernel
-from fgvc_layers.functional.layout import sample_groups, without_autocast, working_dtype
+from fgvc_layers.functional.dispatch import (
+    as_operator,
+    is_eager_cpu,
+    needs_plain_operations,
+    uses_kernel,
+    with_kernel,
+)
+from fgvc_layers.functional.layout import as_column, sample_groups, without_autocast, working_dtype
 
 SIMILARITIES = ("cosine", "l2", "distance")
 
 # No two tokens count as closer than this share of their root-mean-square distance from the mean.
 L2_FLOOR = 1e-4
-_L2_TILE = 384
-_MOST_CHANNELS = 8192  # the kernels hold whole tokens in registers
+_L2_TILE = 640
 
 
 def discrimination_scores(tokens: Tensor, similarity: str = "cosine") -> Tensor:
@@ -38,9 +45,7 @@ def discrimination_scores(tokens: Tensor, similarity: str = "cosine") -> Tensor:
 
 
 def score_tokens(tokens: Tensor, similarity: str) -> Tensor:
-    # A compiler would spend minutes on L2's loop over tiles, and gain nothing.
-    hides_loop = similarity == "l2" and torch.compiler.is_compiling() and not needs_plain_operations()
-    return (_score_operator if hides_loop or uses_kernel(tokens) else score_by)(tokens.detach(), similarity)
+    return _scores(tokens.detach(), similarity)
 
 
 def score_by(tokens: Tensor, similarity: str) -> Tensor:
@@ -51,71 +56,120 @@ def score_by(tokens: Tensor, similarity: str) -> Tensor:
     return cosine_scores(tokens) if similarity == "cosine" else distance_scores(tokens)
 
 
-_score_operator = as_operator(
-    "scores", score_by, fake=lambda tokens, _: tokens.new_empty(tokens.shape[:2], dtype=working_dtype(tokens))
-)
+def _is_hidden(tokens: Tensor, similarity: str) -> bool:
+    # A compiler would spend minutes on L2's loop over tiles, and gain nothing.
+    return uses_kernel(tokens) or (similarity == "l2" and not needs_plain_operations())
+
+
+def _fake_scores(tokens: Tensor, _: str) -> Tensor:
+    return tokens.new_empty(tokens.shape[:2], dtype=working_dtype(tokens))
+
+
+_scores = as_operator("scores", score_by, _fake_scores, hides=_is_hidden)
+
+
+def _fits_registers(tokens: Tensor, *_: float) -> bool:
+    """The kernels hold whole tokens there."""
+    return tokens.shape[2] <= 8192
 
 
 def _per_group(score: Callable[[Tensor], Tensor], tokens: Tensor) -> Tensor:
     """Apply `score` to groups of samples at full precision."""
+    dtype = working_dtype(tokens)
     with without_autocast(tokens):
-        scores = [score(group.to(working_dtype(tokens))) for (group,) in sample_groups(tokens)]
+        scores = [score(x if x.dtype == dtype else x.to(dtype)) for (x,) in sample_groups(tokens)]
     return scores[0].contiguous() if len(scores) == 1 else torch.cat(scores)
 
 
-def _centred(tokens: Tensor) -> Tensor:
-    return tokens - tokens.mean(1, keepdim=True)
+def _centred(tokens: Tensor, in_place: bool) -> Tensor:
+    subtract = Tensor.sub_ if in_place else Tensor.sub
+    return subtract(tokens, tokens.sum(1, keepdim=True), alpha=1 / max(tokens.shape[1], 1))
 
 
-def _squared_norms(tokens: Tensor) -> Tensor:
+def _squared_norms(tokens: Tensor, in_place: bool = False) -> Tensor:
     # On a CPU, `vector_norm` is vectorised along adjacent elements only.
     if tokens.stride(2) == 1:
-        return torch.linalg.vector_norm(tokens, dim=2).square()
-    return (tokens * tokens).sum(2)
+        norms = torch.linalg.vector_norm(tokens, dim=2)
+        return norms.mul_(norms)
+    return (tokens.mul_(tokens) if in_place else tokens * tokens).sum(2)
 
 
-@with_kernel("similarity", _MOST_CHANNELS)
+def _dots_with_weighted_sum(tokens: Tensor, weights: Tensor) -> Tensor:
+    """Each token's dot product with the sum of its sample's tokens under `weights` (B, N)."""
+    batch, count, channels = tokens.shape
+    # A CPU gives each product of a batch one thread, so a lone sample is cut into parts.
+    parts = math.gcd(count, 8) if batch == 1 and tokens.stride(2) == 1 and is_eager_cpu(tokens) else 1
+    if parts == 1:
+        return weights.unsqueeze(1).bmm(tokens).bmm(tokens.mT).squeeze(1)
+    tokens = tokens.view(parts, count // parts, channels)
+    total = weights.view(parts, 1, count // parts).bmm(tokens).sum(0)
+    return total.expand(parts, 1, channels).bmm(tokens.mT).view(1, count)
+
+
+@with_kernel("similarity", _fits_registers)
 def cosine_scores(tokens: Tensor) -> Tensor:
     def score(group: Tensor) -> Tensor:
         # For unit tokens u, sum_j cos(i, j) = u_i . sum_j u_j.
-        squares = _squared_norms(group).unsqueeze(1)
+        squares = _squared_norms(group)
         # 0 for a zero token; and NaN for a norm that overflowed, which 1 / x would pass off as one.
         inverse_norms = squares.sqrt().div_(squares.clamp(min=torch.finfo(squares.dtype).tiny))
-        return inverse_norms.bmm(group).bmm(group.mT).mul_(inverse_norms).squeeze(1).div_(-group.shape[1])
+        return _dots_with_weighted_sum(group, inverse_norms).mul_(inverse_norms)
 
-    return _per_group(score, tokens)
+    return _per_group(score, tokens).div_(-tokens.shape[1])
 
 
-@with_kernel("similarity", _MOST_CHANNELS)
+@with_kernel("similarity", _fits_registers)
 def distance_scores(tokens: Tensor) -> Tensor:
-    to_mean = _per_group(lambda group: _squared_norms(_centred(group)), tokens)
-    return to_mean + to_mean.mean(1, keepdim=True)
+    is_copied = tokens.dtype != working_dtype(tokens)
+    to_mean = _per_group(lambda group: _squared_norms(_centred(group, is_copied), in_place=True), tokens)
+    return to_mean.add_(to_mean.sum(1, keepdim=True), alpha=1 / max(tokens.shape[1], 1))
 
 
-@with_kernel("pairs", _MOST_CHANNELS)
+@with_kernel("pairs", _fits_registers)
 def l2_scores(tokens: Tensor, floor: float, norm_scale: float) -> Tensor:
-    # `vmap` has no rules for the faster forms, which work in place.
-    baddbmm, clamp = (
-        (Tensor.baddbmm, Tensor.clamp) if needs_plain_operations() else (Tensor.baddbmm_, Tensor.clamp_)
-    )
+    clamp = Tensor.clamp if needs_plain_operations() else Tensor.clamp_  # `vmap` has no rule for the faster
+    count = tokens.shape[1]
+    side = math.ceil(count / math.ceil(count / _L2_TILE)) if count else 1
+
+    convolves = is_eager_cpu(tokens) and 2 * side > _L2_TILE  # a small product does not repay the set-up
+    products = _products_by_convolution if convolves else lambda first, second: first @ second.mT
+    norm_scale = norm_scale**2 if convolves else norm_scale  # its one long sum rounds twice as far
 
     def score(group: Tensor) -> Tensor:
-        group = _centred(group)  # or |a|^2 + |b|^2 - 2ab cancels
+        group = _centred(group, in_place=False)  # or |a|^2 + |b|^2 - 2ab cancels
+        group = group.contiguous() if convolves else group
         squares = _squared_norms(group)
-        least = (squares.mean(1) * floor**2).clamp(min=1e-30)[:, None, None]
+        # All are halved, to |a|^2 / 2 + |b|^2 / 2 - ab, which spares the products a factor.
+        least = (squares.mean(1) * floor**2).clamp(min=1e-30)[:, None, None] / 2
         # Slices, not `split`: onnxscript 0.6 exports a short last tile with the wrong shape.
-        spans = [slice(start, start + _L2_TILE) for start in range(0, group.shape[1], _L2_TILE)] or [slice(0)]
-        tiles, norms = [group[:, span] for span in spans], [squares[:, span] * norm_scale for span in spans]
-        sums = [torch.zeros_like(tile_norms) for tile_norms in norms]
+        spans = [slice(start, start + side) for start in range(0, max(count, 1), side)]
+        norms = squares * (norm_scale / 2)
+        sums = [torch.zeros_like(norms[:, span]) for span in spans]
         # Distance is symmetric, so each pair of tiles serves both its rows and its columns.
-        for i, j in combinations_with_replacement(range(len(tiles)), 2):
-            pairs = norms[i][:, :, None] + norms[j][:, None]
-            pairs = clamp(baddbmm(pairs, tiles[i], tiles[j].mT, alpha=-2), min=least).rsqrt_()
+        for (i, rows), (j, columns) in combinations_with_replacement(enumerate(spans), 2):
+            pairs = norms[:, rows, None] + norms[:, None, columns]
+            pairs = clamp(pairs.sub_(products(group[:, rows], group[:, columns])), min=least).rsqrt_()
             if i == j:
-                pairs.mul_(1 - torch.eye(pairs.shape[1], device=pairs.device))
+                pairs = _without_diagonal(pairs)
             else:
                 sums[j] += pairs.sum(1)
             sums[i] += pairs.sum(2)
-        return torch.cat(sums, dim=1) / -group.shape[1]
+        return torch.cat(sums, dim=1) / (-count * math.sqrt(2))
 
     return _per_group(score, tokens)
+
+
+def _products_by_convolution(first: Tensor, second: Tensor) -> Tensor:
+    """`first @ second.mT`. On an AMD CPU, a 1 x 1 convolution takes half of the BLAS library's time."""
+    products = [
+        F.conv2d(as_column(a[None]), b[:, :, None, None])[..., 0].mT
+        for a, b in zip(first, second, strict=True)
+    ]
+    return products[0] if len(products) == 1 else torch.cat(products)
+
+
+def _without_diagonal(pairs: Tensor) -> Tensor:
+    if needs_plain_operations():
+        return pairs * (1 - torch.eye(pairs.shape[1], device=pairs.device))
+    pairs.diagonal(dim1=1, dim2=2).mul_(0)  # not `zero_`: a lone token's NaN must show
+    return pairs

@@ -13,7 +13,6 @@ from fgvc_layers.functional.dispatch import (
     is_eager_cpu,
     is_exporting,
     needs_plain_operations,
-    uses_kernel,
     with_kernel,
 )
 
@@ -59,22 +58,21 @@ def rearrange_tiles(images: Tensor, permutation: Tensor, rows: int, columns: int
         return rearrange_tiles(images[None], permutation[None], rows, columns)[0]
     if images.requires_grad and torch.is_grad_enabled() and not needs_plain_operations():
         return _Jigsaw.apply(images, permutation, rows, columns)
-    return (_jigsaw_operator if uses_kernel(images) else _shuffle)(images, permutation, rows, columns)
+    return _jigsaw(images, permutation, rows, columns)
 
 
 def draw_permutations(shape: Sequence[int], device: torch.device) -> Tensor:
     """Uniform permutations along the last axis, from torch's generator."""
-    keys = torch.rand(shape, device=device, dtype=torch.float32)
-    return (_ranks_operator if uses_kernel(keys) else ranks)(keys)
+    return _ranks(torch.rand(shape, device=device, dtype=torch.float32))
 
 
-@with_kernel("tiles", max_width=1024)
+@with_kernel("tiles", lambda keys: keys.shape[-1] <= 1024)
 def ranks(keys: Tensor) -> Tensor:
     """Each key's place in its sorted row."""
     return (keys.argsort() if is_exporting() else keys.argsort(stable=True)).argsort()
 
 
-_ranks_operator = as_operator("ranks", ranks, fake=lambda keys: keys.new_empty(keys.shape, dtype=torch.int64))
+_ranks = as_operator("ranks", ranks, fake=lambda keys: keys.new_empty(keys.shape, dtype=torch.int64))
 
 
 def check_grid(images: Tensor, grid: int | Sequence[int]) -> tuple[int, int]:
@@ -109,7 +107,7 @@ def _fake_jigsaw(images: Tensor, permutation: Tensor, rows: int, columns: int) -
     return torch.empty_like(images, memory_format=memory_format)
 
 
-_jigsaw_operator = as_operator("jigsaw", _shuffle, fake=_fake_jigsaw)
+_jigsaw = as_operator("jigsaw", _shuffle, fake=_fake_jigsaw)
 
 
 @with_kernel("tiles")
@@ -121,21 +119,29 @@ def move_tiles(
     tile_height = height // rows
     inside = (..., slice(top, top + rows * tile_height), slice(left, left + columns * tile_width))
     has_rim = (rows * tile_height, columns * tile_width) != (height, width)
-    tiled = planes[inside] if has_rim else planes
 
-    # A strip is one pixel row of one tile. Number them in memory order, and gather them all at once.
-    strips = tiled.reshape(batch * depth * rows * tile_height * columns, tile_width)
-    count, per_plane = strips.shape[0], rows * tile_height * columns
+    # A strip is one pixel row of one tile. Number them by their place in memory, and gather them all at once.
+    if has_rim and is_eager_cpu(planes) and planes.numel():
+        # A strip that starts at every pixel is a view, where cutting the rim off is a copy.
+        strips = planes.contiguous().view(-1).unfold(0, tile_width, 1)
+        first, (per_plane, per_line, per_tile) = top * width + left, (height * width, width, tile_width)
+    else:
+        tiled = planes[inside] if has_rim else planes
+        strips = tiled.reshape(batch * depth * rows * tile_height * columns, tile_width)
+        first, (per_plane, per_line, per_tile) = 0, (rows * tile_height * columns, columns, 1)
+    count = batch * depth * per_plane
     # Narrow indices halve what is, for bytes, a good part of the traffic.
     like: dict[str, Any] = {
         "device": planes.device,
         "dtype": torch.int64 if is_exporting() or count >= 2**31 else torch.int32,
     }
-    of_tile = rearrange(torch.arange(per_plane, **like), "(row y col) -> (row col) y", row=rows, col=columns)
-    moved = of_tile[permutation.clamp(0, rows * columns - 1)]
-    in_plane = rearrange(moved, "b (row col) y -> b 1 (row y col)", row=rows)
+    tile = permutation.clamp(0, rows * columns - 1).to(like["dtype"]).reshape(batch, 1, rows, 1, columns)
+    corners = tile // columns * (tile_height * per_line) + tile % columns * per_tile
+    lines = torch.arange(first, first + tile_height * per_line, per_line, **like).unsqueeze(1)
+    in_plane = (corners + lines).flatten(2)
     sources = torch.arange(0, count, per_plane, **like).view(batch, depth, 1) + in_plane
-    shuffled = strips.index_select(0, sources.flatten()).view(tiled.shape)
+    shuffled = strips.index_select(0, sources.flatten())
+    shuffled = shuffled.view(batch, depth, rows * tile_height, columns * tile_width)
 
     if not has_rim:
         return shuffled

@@ -10,7 +10,16 @@ import triton.language as tl
 from torch import Tensor
 
 from fgvc_layers.kernels.launching import launch
-from fgvc_layers.kernels.tiling import cdiv, fit, load_tile, load_vector, span, split_program
+from fgvc_layers.kernels.tiling import (
+    cdiv,
+    fit,
+    load_tile,
+    load_vector,
+    multiples,
+    shared_multiple,
+    span,
+    split_program,
+)
 
 # Tuned on an H100, where this is four programs for each multiprocessor.
 _PROGRAMS, _TILE_ELEMENTS, _ELEMENTS_A_WARP = 528, 4096, 1024
@@ -44,7 +53,7 @@ def score_against_mean(tokens: Tensor, score: str) -> tuple[Tensor, Tensor]:
 def _plan(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, int, int, dict[str, Any]]:
     """Programs a sample, tiles a program, floats in each one's partial sum, and the tile."""
     (batch, count, channels), channels_first = shape, strides[1] == 1
-    multiple = math.gcd(16, count, strides[0], strides[2]) if channels_first else 1
+    multiple = shared_multiple(count, strides)
     block_c = fit(channels)
     block_n = max(_TILE_ELEMENTS // block_c, 1)
     if channels_first:  # adjacent tokens must fill a sector of memory
@@ -64,16 +73,9 @@ def _plan(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, int, i
 
 
 @triton.jit
-def _inverse_norm(tile):
+def inverse_roots(squares):
     # 0 for a zero token, and NaN for a norm that overflowed.
-    squares = tl.sum(tile * tile, 1)
     return tl.sqrt(squares) / tl.where(squares == 0, 1.0, squares)
-
-
-@triton.jit
-def _multiples(count, stride_b, stride_c, OF: tl.constexpr):
-    """The same numbers, with their divisor shown, for wide loads. Triton itself notes no divisor but 16."""
-    return count // OF * OF, stride_b // OF * OF, stride_c // OF * OF
 
 
 @triton.jit
@@ -86,7 +88,7 @@ def _sum_kernel(
 
     Offsets keep the digits that a large mean would take. Atomics in place of parts would jitter.
     """
-    count, stride_b, stride_c = _multiples(count, stride_b, stride_c, MULTIPLE)
+    count, stride_b, stride_c = multiples(count, stride_b, stride_c, MULTIPLE)
     b, part = split_program(parts)
     sample, c = tokens + b * stride_b, span(0, BLOCK_C)
     total = tl.zeros((BLOCK_N, BLOCK_C), tl.float32)
@@ -99,7 +101,7 @@ def _sum_kernel(
         n = span((part * chunk + step) * BLOCK_N, BLOCK_N)
         tile, inside = load_tile(sample, n, c, count, channels, stride_n, stride_c)
         if UNIT:
-            total += tile * _inverse_norm(tile)[:, None]
+            total += tile * inverse_roots(tl.sum(tile * tile, 1))[:, None]
         else:
             tile = tl.where(inside, tile - origin[None, :], 0.0)
             total += tile
@@ -116,7 +118,7 @@ def _score_kernel(
     SCORE: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_C: tl.constexpr, MULTIPLE: tl.constexpr,
     STAGES: tl.constexpr,
 ):  # fmt: skip
-    count, stride_b, stride_c = _multiples(count, stride_b, stride_c, MULTIPLE)
+    count, stride_b, stride_c = multiples(count, stride_b, stride_c, MULTIPLE)
     b, part = split_program(parts)
     sample, c = tokens + b * stride_b, span(0, BLOCK_C)
     sums += b * (parts + 1) * width
@@ -139,7 +141,7 @@ def _score_kernel(
         n = span(((part + 1) * chunk - 1 - step) * BLOCK_N, BLOCK_N)
         tile, _ = load_tile(sample, n, c, count, channels, stride_n, stride_c)
         if SCORE == "cosine":
-            result = -tl.sum(tile * mean[None, :], 1) * _inverse_norm(tile)
+            result = -tl.sum(tile * mean[None, :], 1) * inverse_roots(tl.sum(tile * tile, 1))
         else:
             tile -= mean[None, :]
             result = tl.sum(tile * tile, 1)

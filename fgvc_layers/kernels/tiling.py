@@ -1,5 +1,7 @@
 """What the kernels over tokens (B, N, C) share: tile shapes, and 64-bit addressing under any strides."""
 
+import math
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -23,6 +25,17 @@ def tile_shape(tokens: Tensor, elements: int, widest: int) -> tuple[int, int]:
         return block_n, fit(channels, elements // block_n)
     block_c = fit(channels, widest)
     return fit(count, elements // block_c), block_c
+
+
+def shared_multiple(count: int, strides: tuple[int, ...]) -> int:
+    """Where tokens are adjacent in memory, the power of two that every run of them is aligned to."""
+    return math.gcd(16, count, strides[0], strides[2]) if strides[1] == 1 else 1
+
+
+@triton.jit
+def multiples(count, stride_b, stride_c, OF: tl.constexpr):
+    """The same numbers, with their divisor shown, for wide loads. Triton itself notes no divisor but 16."""
+    return count // OF * OF, stride_b // OF * OF, stride_c // OF * OF
 
 
 @triton.jit

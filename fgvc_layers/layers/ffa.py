@@ -2,13 +2,14 @@
 
 from torch import Tensor, fx, nn
 
-from fgvc_layers.functional import Selection, select_tokens
+from fgvc_layers.functional import Selection
 from fgvc_layers.functional.checks import check_choice, check_count
 from fgvc_layers.functional.layout import as_tokens, check_layout
+from fgvc_layers.functional.selection import keep_tokens
 from fgvc_layers.functional.similarity import SIMILARITIES
 
 fx.wrap("as_tokens")
-fx.wrap("select_tokens")
+fx.wrap("keep_tokens")
 
 
 class FeatureFocusingAggregation(nn.Module):
@@ -48,13 +49,15 @@ class FeatureFocusingAggregation(nn.Module):
 
     def select(self, x: Tensor) -> Selection:
         """Return the kept tokens, their indices and all scores. Both count patch tokens only."""
-        return select_tokens(as_tokens(x, self.num_prefix_tokens, self.input_fmt), self.k, self.similarity)
+        kept = self._keep(as_tokens(x, self.num_prefix_tokens, self.input_fmt), mean=False)
+        return Selection(kept[0], kept[1], kept[2])
 
     def forward(self, x: Tensor) -> Tensor:
-        tokens = self.select(x).tokens
-        if self.reduce == "mean":
-            return tokens.mean(1)
-        return tokens.flatten(1) if self.reduce == "flatten" else tokens
+        kept = self._keep(as_tokens(x, self.num_prefix_tokens, self.input_fmt), self.reduce == "mean")[0]
+        return kept.flatten(1) if self.reduce == "flatten" else kept
+
+    def _keep(self, tokens: Tensor, mean: bool) -> tuple[Tensor, Tensor, Tensor]:
+        return keep_tokens(tokens, self.k, self.similarity, mean)
 
     def extra_repr(self) -> str:
         return (

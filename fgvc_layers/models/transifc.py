@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fgvc_layers.functional import Selection, select_tokens
 from fgvc_layers.functional.checks import check_choice, check_count, check_fraction
-from fgvc_layers.functional.layout import as_tokens
+from fgvc_layers.functional.selection import keep_tokens
 from fgvc_layers.functional.similarity import SIMILARITIES
 from fgvc_layers.layers import FFA, HSFA
 from fgvc_layers.models.backbone import Backbone
@@ -141,9 +140,8 @@ class TransIFC(Classifier):
 class _ShrinkingFFA(FFA):
     """Keeps every token of a map that has fewer than k."""
 
-    def select(self, x: Tensor) -> Selection:
-        tokens = as_tokens(x, self.num_prefix_tokens, self.input_fmt)
-        return select_tokens(tokens, min(self.k, tokens.shape[1]), self.similarity)
+    def _keep(self, tokens: Tensor, mean: bool) -> tuple[Tensor, Tensor, Tensor]:
+        return keep_tokens(tokens, min(self.k, tokens.shape[1]), self.similarity, mean)
 
 
 def _resolve_k(options: dict[str, Any], backbone: Backbone) -> list[int]:

@@ -16,7 +16,8 @@ DEVICE = "cuda" if HAS_CUDA else "cpu"
 def run_every_layer(dtype=torch.float32):
     x = torch.randn(2, 4, 4, 4, device=DEVICE, dtype=dtype)
     for similarity in SIMILARITIES:
-        FFA(2, similarity)(x)
+        FFA(2, similarity)(x.requires_grad_()).sum().backward()
+        FFA(2, similarity)(x.repeat(1, 1, 5, 5))
     JigsawShuffle(2)(x)
     PMGStageHead(4, 2, 4, 4).to(x)(x).sum().backward()
 
@@ -70,7 +71,9 @@ def test_each_operator_agrees_with_its_fake(device, layout):
     backward = (tokens, pooled, pooled, place, standardised, vector, mean, variance, 1e-5)
     for op, args in [
         *((ops.scores, (tokens, similarity)) for similarity in SIMILARITIES),
-        (ops.select, (tokens, 3, "distance")),
+        *((ops.select, (tokens, 3, scorer, mean)) for scorer in ("distance", "l2") for mean in (False, True)),
+        (ops.select_backward, (tokens, torch.rand(2, 9, device=device).argsort()[:, :6], 9, True)),
+        (ops.select_backward, (pooled, torch.rand(2, 9, device=device).argsort()[:, :6], 9, False)),
         (ops.ranks, (torch.rand(2, 4, device=device),)),
         (ops.jigsaw, (images, torch.rand(2, 4, device=device).argsort(), 2, 2)),
         (ops.norm_relu_max, (tokens, vector, vector, None, None, 1e-5)),

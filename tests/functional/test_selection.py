@@ -3,11 +3,19 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fgvc_layers import FFA
 from fgvc_layers.functional import select_tokens
-from tests.references import FLOATS, SIMILARITIES, laid_out, layouts
+from tests import references
+from tests.references import FLOATS, SIMILARITIES, assert_near, laid_out, layouts
 
 
-@given(st.data(), st.integers(1, 70), st.integers(1, 300), st.sampled_from(FLOATS), layouts)
+@given(
+    st.data(),
+    st.integers(1, 70) | st.integers(250, 290),
+    st.integers(1, 300),
+    st.sampled_from(FLOATS),
+    layouts,
+)
 def test_keeps_exact_copies_of_the_best_and_passes_them_the_gradient(
     device, data, count, channels, dtype, layout
 ):
@@ -22,6 +30,48 @@ def test_keeps_exact_copies_of_the_best_and_passes_them_the_gradient(
     assert torch.equal(kept, expected)
     grad = torch.randn_like(kept)
     assert torch.equal(*(torch.autograd.grad(result, tokens, grad)[0] for result in (kept, expected)))
+
+
+@given(st.sampled_from([1, 49, 196, 256, 257]), st.integers(1, 99), st.sampled_from(FLOATS), layouts)
+def test_the_mean_of_the_kept_and_its_gradient(device, count, channels, dtype, layout):
+    tokens = laid_out(torch.randn(2, count, channels).to(device, dtype), layout).requires_grad_()
+    layer, tolerance = FFA(min(count, 70), "distance", "mean"), 4 * torch.finfo(dtype).eps
+    indices = layer.select(tokens).indices
+    expected = torch.stack(
+        [sample[row].double().mean(0) for sample, row in zip(tokens, indices, strict=True)]
+    )
+    grad = torch.randn(2, channels).to(tokens)
+    assert layer(tokens).dtype == dtype
+    torch.testing.assert_close(layer(tokens).double(), expected, rtol=tolerance, atol=tolerance)
+    assert_near(*(torch.autograd.grad(y, tokens, grad)[0] for y in (layer(tokens), expected)), tolerance)
+
+
+@pytest.mark.parametrize("similarity", ["cosine", "distance"])
+@pytest.mark.parametrize("layout", ["dense", "permuted"])
+def test_a_selections_scores_on_hard_values(device, similarity, layout):
+    tokens = torch.randn(5, 196, 70, device=device)
+    tokens[0] += 1000
+    tokens[1, 3] = 0
+    tokens[2] *= 1e14
+    tokens[3, 5, 69], tokens[4, 195, 0] = torch.nan, torch.inf
+    _, indices, scores = select_tokens(laid_out(tokens, layout), 30, similarity)
+    for sample, found in zip(tokens[:3], scores, strict=False):
+        assert_near(found[None], references.scores(sample[None], similarity), 1e-3)
+    assert scores[3:].isnan().all()
+    assert all(len(set(row) & set(range(196))) == 30 for row in indices.tolist())
+
+
+@pytest.mark.parametrize("reduce", ["none", "mean"])
+def test_a_second_derivative_on_every_path(device, reduce):
+    tokens = torch.randn(2, 3, 6, device=device).mT.requires_grad_()
+    layer = FFA(2, reduce=reduce)
+    kept = tokens.take_along_dim(layer.select(tokens).indices[:, :, None], 1)
+
+    def second(output):
+        (first,) = torch.autograd.grad(output.pow(3).sum(), tokens, create_graph=True)
+        return torch.autograd.grad(first.square().sum(), tokens)[0]
+
+    torch.testing.assert_close(second(layer(tokens)), second(kept.mean(1) if reduce == "mean" else kept))
 
 
 def test_more_tokens_than_one_block_holds(device):

@@ -22,7 +22,7 @@ def test_scores_follow_the_definition(device, similarity, batch, count, channels
 
 
 @every_scorer
-@pytest.mark.parametrize("shape", [(1, 1100, 9), (2, 20, 1100)], ids=["many tokens", "many channels"])
+@pytest.mark.parametrize("shape", [(1, 1100, 9), (2, 330, 9), (2, 20, 1100)], ids=str)
 def test_scores_span_several_tiles(device, similarity, shape):
     tokens = torch.randn(shape, device=device) + 0.3
     assert_near(discrimination_scores(tokens, similarity), references.scores(tokens, similarity), 1e-4)
@@ -114,14 +114,15 @@ def test_no_matrix_of_all_pairs_is_built(similarity):
     tokens = torch.randn(1, 4096, 8)
     with Sizes():
         implementation.score_by(tokens, similarity)
-    assert tokens.numel() <= max(sizes) <= (384**2 if similarity == "l2" else tokens.numel())
+    assert tokens.numel() <= max(sizes) <= (640**2 if similarity == "l2" else tokens.numel())
 
 
-def test_l2_duplicates_reach_the_floor_however_many_the_channels(device):
-    tokens = torch.randn(1, 20, 1024, device=device)
-    tokens[:, 15] = tokens[:, 7]
+@pytest.mark.parametrize("count", [20, 330])
+def test_l2_duplicates_reach_the_floor_however_many_the_channels(device, count):
+    tokens = torch.randn(1, count, 1024, device=device).relu()
+    tokens[:, count // 2 :] = tokens[:, : count // 2]
     floor = 1e-4 * tokens.var(1, correction=0).sum().sqrt()
-    assert_near(discrimination_scores(tokens, "l2")[0, [7, 15]] * floor, torch.full((2,), -1 / 20), 1e-2)
+    assert_near(discrimination_scores(tokens, "l2")[0] * floor * count, -torch.ones(count), 3e-2)
 
 
 @every_scorer

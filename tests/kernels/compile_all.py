@@ -11,7 +11,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 from triton.runtime.jit import JITFunction
 
-from fgvc_layers.kernels import norm_pool, pairs, selection, similarity, tiles
+from fgvc_layers.kernels import few_tokens, norm_pool, pairs, selection, similarity, tiles
 
 # What a block may use on the smallest card of these architectures.
 SHARED_MEMORY = 99 * 1024
@@ -29,7 +29,9 @@ def launch_everything(tokens):
     similarity.cosine_scores(tokens)
     similarity.distance_scores(tokens)
     pairs.l2_scores(tokens, 1e-4, 1.0)
-    selection.top_tokens(tokens, torch.empty(batch, count), min(30, count))
+    for mean in (False, True):
+        kept, indices = selection.top_tokens(tokens, torch.empty(batch, count), min(30, count), mean)
+        selection.spread_tokens(kept, indices, count, tokens.stride(1) == 1)
     vector = torch.empty(channels)
     for given in (None, vector):
         pooled, *saved, mean, variance = norm_pool.pool_then_normalise(
@@ -40,6 +42,11 @@ def launch_everything(tokens):
     grid = min(7, count, channels)
     permutation = torch.empty(batch, grid**2, dtype=torch.int64)
     tiles.move_tiles(tokens[:, None], permutation, grid, grid, 0, 0, channels // grid)
+
+
+def launch_few(tokens):
+    for scorer, mean in (("cosine", False), ("distance", True)):
+        few_tokens.score_and_keep(tokens, min(30, tokens.shape[1]), scorer, mean)
 
 
 def main(architecture):
@@ -60,13 +67,19 @@ def main(architecture):
         # Triton turns an argument equal to 1 into a constant, which has none of a tensor's methods.
         torch.empty(1, 1, 1, dtype=torch.float16),
     ]
-    for tokens in inputs:
-        launch_everything(tokens)
+    few = [torch.empty(16, 1024, 196, dtype=torch.bfloat16).mT, torch.empty(2, 256, 384), inputs[-1]]
+
+    def launch_all():
+        for tokens in inputs:
+            launch_everything(tokens)
+        for tokens in few:
+            launch_few(tokens)
+
+    launch_all()
 
     # Remembered launches must hand the driver just what Triton's own did, and without its help.
     by_triton, launches, JITFunction.run = launches, [], None
-    for tokens in inputs:
-        launch_everything(tokens)
+    launch_all()
     assert launches == by_triton
 
 

@@ -8,8 +8,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.profiler import ProfilerActivity, profile
 
 import fgvc_layers.kernels
+from fgvc_layers import FFA
 from fgvc_layers.functional import jigsaw, norm_pool, select_tokens, selection, similarity, tiles
 from fgvc_layers.kernels.launching import launch
 from fgvc_layers.layers.norm_relu_max import NormBeforeMax
@@ -34,18 +36,23 @@ def test_every_kernel_compiles_ahead_of_time(architecture):
 
 
 @pytest.mark.parametrize("layout", ["dense", "permuted", "sliced"])
-def test_each_kernel_equals_its_pytorch_form(launches, layout):
+def test_each_kernel_equals_its_pytorch_form(launches, layout, monkeypatch):
     tokens = laid_out(torch.randn(19, 37, 70, device=DEVICE), layout)
     weight, bias = torch.randn(2, 70, device=DEVICE)
     pooled, place, standardised, *moments = norm_pool.pool_then_normalise(
         tokens, weight, bias, None, None, 1e-5
     )
     backward = (torch.randn_like(pooled), pooled, place, standardised, weight, *moments, 1e-5)
+    scores, places = torch.randn(2, 37, device=DEVICE), torch.rand(2, 300, device=DEVICE).argsort()[:, :37]
     for function, args in [
         (similarity.cosine_scores, (tokens,)),
         (similarity.distance_scores, (tokens,)),
         (similarity.l2_scores, (tokens, 1e-4, 1.0)),
-        (selection.top_tokens, (tokens[:2], torch.randn(2, 37, device=DEVICE), 35)),
+        *((selection.top_tokens, (tokens[:2], scores, 35, mean)) for mean in (False, True)),
+        (selection.score_and_keep, (tokens[:2], 35, "cosine", False)),
+        (selection.score_and_keep, (tokens[:2], 5, "distance", True)),
+        (selection.spread_tokens, (tokens[:2], places, 300, layout == "dense")),
+        (selection.spread_tokens, (tokens[:2, 0], places, 300, layout != "dense")),
         (tiles.ranks, (tokens[:2, :3].round(),)),
         (tiles.move_tiles, (tokens[None], torch.rand(1, 12, device=DEVICE).argsort(), 3, 4, 0, 1, 17)),
         (norm_pool.pool_then_normalise, (tokens, weight, bias, None, None, 1e-5)),
@@ -54,8 +61,33 @@ def test_each_kernel_equals_its_pytorch_form(launches, layout):
         (norm_pool.spread_gradient, (tokens, *backward, False)),
     ]:
         launches.clear()
-        torch.testing.assert_close(function(*args), function.__wrapped__(*args), rtol=1e-4, atol=1e-5)
+        with monkeypatch.context() as patch:
+            patch.setenv("FGVC_LAYERS_NO_KERNELS", "1")
+            expected = function(*args)
+        torch.testing.assert_close(function(*args), expected, rtol=1e-4, atol=1e-5)
         assert launches == [function.__name__]
+
+
+@pytest.mark.parametrize("reduce", ["none", "mean"])
+@pytest.mark.parametrize("scorer", ["cosine", "distance"])
+@pytest.mark.parametrize(("side", "forward_launches"), [(14, 1), (17, 3)])
+def test_ffa_launches_nothing_but_its_few_kernels(
+    launches, monkeypatch, side, forward_launches, scorer, reduce
+):
+    x, launched = torch.randn(2, 64, side, side, device=DEVICE, requires_grad=True), []
+    for module in ("few_tokens", "similarity", "selection"):
+        monkeypatch.setattr(f"fgvc_layers.kernels.{module}.launch", lambda *args, **_: launched.append(args))
+    with profile(activities=[ProfilerActivity.CPU]) as trace:
+        output = FFA(30, scorer, reduce)(x)
+        assert len(launched) == forward_launches
+        torch.autograd.grad(output, x, output.detach())
+    assert len(launched) == forward_launches + 1
+    operations = {event.name for event in trace.events() if event.name.startswith("aten::")}
+    free = "aten::(new_)?(empty|as_strided|view|permute|flatten|reshape|_reshape_alias|detach)"
+    assert operations
+    assert [name for name in operations if not re.match(free, name)] == []
+    holds_tokens = any(tensor.shape == (2, 30, 64) for _, _, tensors, *_ in launched for tensor in tensors)
+    assert holds_tokens == (reduce == "none")
 
 
 def test_tile_numbers_out_of_range_are_clamped(launches):
@@ -94,7 +126,7 @@ def test_large_inputs_are_right_at_their_far_end(launches, shape):
 
 
 def test_tokens_too_wide_for_the_kernels_are_scored_in_pytorch(launches):
-    tokens = torch.randn(1, 3, 8193, device=DEVICE)
+    tokens = torch.randn(1, 64, 8193, device=DEVICE)
     assert_near(select_tokens(tokens, 2).scores, references.scores(tokens, "cosine"), 1e-4)
     assert launches == ["top_tokens"]
 
