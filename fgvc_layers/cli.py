@@ -35,7 +35,8 @@ Data = Annotated[
 ]
 Model = Annotated[Path, Argument(metavar="DIR", help="A run or a saved model.")]
 PhotoList = Annotated[list[Path], Argument(help="Photos, or folders of them.")]
-BatchSize = Annotated[int, Option(help="Photos at a time.")]
+BatchSize = Annotated[int | None, Option(help="Photos at a time. [default: by device]")]
+Precision = Annotated[str, Option(help="bf16, fp16 or no; auto suits the hardware.")]
 Compile = Annotated[
     bool, Option("--compile", help="Compile the model's blocks, and replay steps as CUDA graphs.")
 ]
@@ -90,7 +91,7 @@ def train(
     seed: Annotated[int, Option(help="Decides the new weights, the order, the crops and any hold-out.")] = 0,
     resume: Annotated[bool, Option("--resume", help="Go on with the run in --out.")] = False,
     compile: Compile = False,
-    precision: Annotated[str, Option(help="bf16, fp16 or no; auto suits the hardware.")] = "auto",
+    precision: Precision = "auto",
     grad_checkpointing: Annotated[
         bool, Option("--grad-checkpointing", help="Trade time for memory.")
     ] = False,
@@ -128,14 +129,15 @@ def predict(
     model: Model,
     photos: PhotoList,
     top_k: Annotated[int, Option(help="How many classes to list.")] = 5,
-    batch_size: BatchSize = 32,
+    batch_size: BatchSize = None,
     compile: Compile = False,
+    precision: Precision = "auto",
     as_json: Json = False,
     csv: Csv = None,
 ) -> None:
     """Name what each photo shows."""
     results = workflow.predict_each(
-        model, photos, top_k=top_k, csv=csv, batch_size=batch_size, compile=compile
+        model, photos, top_k=top_k, csv=csv, batch_size=batch_size, compile=compile, precision=precision
     )
     if csv and not as_json:
         deque(results, maxlen=0)
@@ -155,13 +157,16 @@ def evaluate(
     model: Model,
     data: Data,
     split: Annotated[str, Option(help="train, val, test or all; auto takes photos not trained on.")] = "auto",
-    batch_size: BatchSize = 32,
+    batch_size: BatchSize = None,
     compile: Compile = False,
+    precision: Precision = "auto",
     as_json: Json = False,
     csv: Csv = None,
 ) -> None:
     """Measure accuracy on labelled photos."""
-    result = workflow.evaluate(model, data, split=split, csv=csv, batch_size=batch_size, compile=compile)
+    result = workflow.evaluate(
+        model, data, split=split, csv=csv, batch_size=batch_size, compile=compile, precision=precision
+    )
     if as_json:
         print(json.dumps(asdict(result)))
         return
@@ -183,11 +188,12 @@ def embed(
     model: Model,
     photos: PhotoList,
     out: Annotated[Path, Option(help="FILE.npz, for the arrays paths and features.")],
-    batch_size: BatchSize = 32,
+    batch_size: BatchSize = None,
     compile: Compile = False,
+    precision: Precision = "auto",
 ) -> None:
     """Write each photo's features, for search or clustering."""
-    workflow.embed(model, photos, out, batch_size=batch_size, compile=compile)
+    workflow.embed(model, photos, out, batch_size=batch_size, compile=compile, precision=precision)
     _say(f"wrote {out}")
 
 

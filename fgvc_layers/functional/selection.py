@@ -138,4 +138,4 @@ class _Select(torch.autograd.Function):
             return None, None, None, None
         # Only plain operations have the second derivative that may be coming.
         spread = unwrap(spread_tokens) if grad.requires_grad else _spread
-        return spread(grad, *ctx.saved_tensors, ctx.count, ctx.channels_first), None, None, None
+        return spread(grad, ctx.saved_tensors[0], ctx.count, ctx.channels_first), None, None, None

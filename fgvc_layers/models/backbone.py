@@ -10,8 +10,9 @@ from torch import Tensor, fx, nn
 
 from fgvc_layers.functional.checks import check_count, check_pair, check_tensor
 from fgvc_layers.models import submodules
+from fgvc_layers.models.attention import choose_attention
 from fgvc_layers.models.probe import blank_image, choose_stages, evaluating, find_producers, find_taps
-from fgvc_layers.models.timm_networks import create_network, fuse_window_attention, prune
+from fgvc_layers.models.timm_networks import create_network, prune
 
 # A saved model's `backbone` starts with this where the user built the network.
 OWN_MODULE = "module:"
@@ -83,7 +84,7 @@ class Backbone(nn.Module):
                     name, pretrained_backbone, self.input_size, drop_path_rate, backbone_args or {}, cache_dir
                 )
                 self.args |= args
-                fuse_window_attention(self.net)
+                choose_attention(self.net)
             self._find_stages(stages, num_stages)
         except (AssertionError, IndexError, RuntimeError, ValueError) as error:
             raise ValueError(
@@ -222,7 +223,7 @@ class Backbone(nn.Module):
         """Every move to another device comes through here."""
         super()._apply(fn, recurse)
         if not self.is_own:
-            fuse_window_attention(self.net)
+            choose_attention(self.net)
         return self
 
 

@@ -5,13 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import timm
-from timm.layers import use_fused_attn
 from timm.models import load_model_config_from_hf, parse_model_name
-from timm.models.swin_transformer import WindowAttention
 from torch import nn
 
 from fgvc_layers.functional.checks import check_fraction
-from fgvc_layers.functional.dispatch import is_exporting
 
 _DEFAULT_DROP_PATH = 0.1
 # These say where weights came from. A saved model holds the weights, and must need no other file.
@@ -90,18 +87,3 @@ def prune(net: Any, stages: list[int], used: frozenset[int]) -> None:
     for parameter in net.parameters():
         if id(parameter) not in used:
             parameter.requires_grad_(False)
-
-
-def fuse_window_attention(net: nn.Module) -> None:
-    """Have Swin follow timm's setting for fused attention, as ViTs do, except on a CPU, which it slows."""
-    for module in net.modules():
-        if isinstance(module, WindowAttention) and use_fused_attn():
-            on_cpu = module.relative_position_bias_table.is_cpu
-            module.fused_attn = False if on_cpu else _TrueUnlessExporting()  # type: ignore[misc, assignment]
-
-
-class _TrueUnlessExporting:
-    """ONNX's exporter fails on fused attention with a learned bias."""
-
-    def __bool__(self) -> bool:
-        return not is_exporting()

@@ -8,8 +8,8 @@ import numpy as np
 
 from fgvc_layers.functional.checks import check_choice
 from fgvc_layers.workflow.data.files import StrPath, find_photos
-from fgvc_layers.workflow.data.fingerprints import check_photos
-from fgvc_layers.workflow.inference import ModelOrFolder, batched_outputs, open_model
+from fgvc_layers.workflow.data.fingerprints import check_readable
+from fgvc_layers.workflow.inference import ModelOrFolder, batched_features, open_model
 from fgvc_layers.workflow.outputs import check_output, writing
 
 
@@ -18,8 +18,9 @@ def embed(
     photos: StrPath | Iterable[StrPath],
     out: StrPath,
     *,
-    batch_size: int = 32,
+    batch_size: int | None = None,
     compile: bool = False,
+    precision: str = "auto",
 ) -> None:
     """Write the arrays `paths` (N,) and `features` (N, num_features) into `out`, a batch at a time."""
     out = Path(out)
@@ -27,12 +28,12 @@ def embed(
     check_output(out)
     paths = find_photos(photos)
     network = open_model(model)
-    check_photos(paths)
+    check_readable(paths)
     header = {"descr": "<f4", "fortran_order": False, "shape": (len(paths), network.num_features)}
     with writing(out) as partial, zipfile.ZipFile(partial, "w") as archive:
         with archive.open("paths.npy", "w", force_zip64=True) as file:
             np.save(file, np.array([str(path) for path in paths]))
         with archive.open("features.npy", "w", force_zip64=True) as file:
             np.lib.format.write_array_header_1_0(file, header)
-            for features in batched_outputs(network, network.forward_features, paths, batch_size, compile):
-                file.write(features.numpy().astype("<f4").tobytes())
+            for features in batched_features(network, paths, batch_size, compile, precision):
+                file.write(features.float().cpu().numpy().astype("<f4").tobytes())

@@ -12,13 +12,13 @@ from torch import Tensor
 from fgvc_layers.functional.checks import check_choice
 from fgvc_layers.workflow.data.datasets import Dataset, open_dataset
 from fgvc_layers.workflow.data.files import StrPath
-from fgvc_layers.workflow.data.fingerprints import Fingerprints, check_photos
+from fgvc_layers.workflow.data.fingerprints import Fingerprints, check_photos, check_readable
 from fgvc_layers.workflow.data.samples import Sample, match_classes
 from fgvc_layers.workflow.data.tables import writing_table
 from fgvc_layers.workflow.data.twins import number_groups
 from fgvc_layers.workflow.inference import (
     ModelOrFolder,
-    batched_outputs,
+    batched_features,
     class_names,
     open_classifier,
     recalls,
@@ -61,8 +61,9 @@ def evaluate(
     *,
     split: str = "auto",
     csv: StrPath | None = None,
-    batch_size: int = 32,
+    batch_size: int | None = None,
     compile: bool = False,
+    precision: str = "auto",
 ) -> Evaluation:
     """Evaluate a model or a saved folder on a data folder or a CSV, matching classes by name.
 
@@ -84,17 +85,12 @@ def evaluate(
         )
     targets = torch.tensor([numbers[matches[sample.label]] for sample in samples])
 
-    head_names: list[str] = []
-
-    def every_logit(images: Tensor) -> Tensor:
-        features = classifier.forward_features(images)
-        heads = classifier.named_logits(features)
-        head_names[:] = heads
-        return torch.stack([classifier.forward_head(features), *heads.values()], dim=1)
-
     paths, batches = [sample.path for sample in samples], []
-    for logits in batched_outputs(classifier, every_logit, paths, batch_size, compile):
-        batches.append((*logits[:, 0].softmax(1).topk(min(5, len(names))), logits[:, 1:].argmax(2)))
+    with torch.no_grad():
+        for features in batched_features(classifier, paths, batch_size, compile, precision):
+            heads = classifier.named_logits(features)
+            logits = torch.stack([classifier.forward_head(features), *heads.values()], dim=1).float().cpu()
+            batches.append((*logits[:, 0].softmax(1).topk(min(5, len(names))), logits[:, 1:].argmax(2)))
     chances, top, head_guesses = map(torch.cat, zip(*batches, strict=True))
 
     guesses, recall = top[:, 0], recalls(top[:, 0], targets)
@@ -113,7 +109,7 @@ def evaluate(
         top1=_per_cent(right),
         top5=_per_cent((top == targets[:, None]).any(1)),
         mean_per_class=recall.nanmean().item(),
-        heads=dict(zip(head_names, map(_per_cent, targets == head_guesses.T), strict=True)),
+        heads=dict(zip(heads, map(_per_cent, targets == head_guesses.T), strict=True)),
         confused=[(names[a], names[b], count) for (a, b), count in mistakes.most_common(_CONFUSED_PAIRS)],
         classes={names[i]: {"photos": count, "recall": recall[i].item()} for i, count in counts if count},
         left_out=left_out,
@@ -126,15 +122,17 @@ def _choose_photos(dataset: Dataset, split: str, trained_on: Fingerprints) -> tu
     check_choice("split, for this data,", split, ("auto", *splits))
     held_out: list[str] = [name for name in ("test", "val") if name in splits]
     candidates = [split] if split != "auto" else held_out or ["all"]
+    known = trained_on
     for name in candidates:
         samples = splits[name]
         if split in ("train", "all") or (dataset.is_published and name != "all"):
-            check_photos([sample.path for sample in samples])
+            check_readable([sample.path for sample in samples])
             return name, samples, 0
         # The training split links its groups, and has the looks of photos that the run does not remember.
         links = [] if name == "all" else splits.get("train", [])
         both = samples + links
-        photos = check_photos([sample.path for sample in both], [sample.label for sample in both])
+        photos = check_photos([sample.path for sample in both], [sample.label for sample in both], known)
+        known += photos
         groups = number_groups(photos + trained_on, [sample.group for sample in both])
         is_seen = np.isin(groups[: len(samples)], groups[len(samples) :])
         fresh = [sample for sample, seen in zip(samples, is_seen, strict=True) if not seen]

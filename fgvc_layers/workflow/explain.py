@@ -12,7 +12,7 @@ from fgvc_layers.models import Classifier
 from fgvc_layers.models.probe import evaluating
 from fgvc_layers.workflow.activation_maps import grad_cam, recording, score_cam
 from fgvc_layers.workflow.data.files import StrPath, find_photos
-from fgvc_layers.workflow.data.fingerprints import check_photos
+from fgvc_layers.workflow.data.fingerprints import check_readable
 from fgvc_layers.workflow.data.images import open_photo
 from fgvc_layers.workflow.data.loaders import Normalise, Photos
 from fgvc_layers.workflow.inference import ModelOrFolder, class_names, open_classifier
@@ -71,7 +71,7 @@ def explain(
         if len(paths) > _MAX_ROWS:
             raise ValueError(f"one picture holds up to {_MAX_ROWS} photos, got {len(paths)}; pass fewer")
     classifier = open_classifier(model)
-    check_photos(paths)
+    check_readable(paths)
     inputs = Photos(classifier, paths)
     with evaluating(classifier), torch.inference_mode(False), torch.enable_grad():
         layers = classifier.stage_layers()

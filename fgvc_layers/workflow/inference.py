@@ -1,6 +1,6 @@
 """Running a saved model over photos, for prediction, evaluation and explanation alike."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -10,11 +10,13 @@ from fgvc_layers.models import Classifier, load
 from fgvc_layers.models.probe import evaluating
 from fgvc_layers.training import PredictStep
 from fgvc_layers.workflow.data.files import StrPath
-from fgvc_layers.workflow.data.loaders import Normalise, Photos, make_loader
+from fgvc_layers.workflow.data.loaders import Normalise, Photos, make_loader, read_ahead
 from fgvc_layers.workflow.precision import prediction_dtype
 from fgvc_layers.workflow.progress import progress
 
 ModelOrFolder = nn.Module | StrPath
+
+_CPU_BATCH, _GPU_BATCH = 8, 32  # a larger batch leaves a CPU's cache
 
 
 def open_model(source: ModelOrFolder) -> Classifier:
@@ -36,23 +38,32 @@ def class_names(model: Classifier) -> list[str]:
     return list(model.pretrained_cfg.get("label_names") or map(str, range(model.num_classes)))
 
 
-def batched_outputs(
-    model: Classifier, read: Callable[[Tensor], Tensor], paths: Sequence[Path], batch_size: int, compile: bool
+def batched_features(
+    model: Classifier, paths: Sequence[Path], batch_size: int | None, compile: bool, precision: str
 ) -> Iterator[Tensor]:
-    """`read(images)`, which runs `model`, for each batch of photos: float32, on the CPU."""
-    device = next(model.parameters()).device
-    loader, normalise = make_loader(Photos(model, paths), batch_size, device), Normalise(model)
-    reader = _Reader(model, read)
-    step = PredictStep(reader, compile=compile, autocast_dtype=prediction_dtype(device))
-    with evaluating(reader):
-        for images, _ in progress(loader, "predicting"):
-            yield step(normalise(images)).float().cpu()
+    """Each batch of photos' `forward_features`, in the model's dtype and on its device.
+
+    The model stays in eval mode between batches. Its head is left to the caller, outside autocast:
+    bf16 logits would tie, and move probabilities by several points.
+    """
+    weight = next(model.parameters())
+    if batch_size is None:
+        batch_size = _CPU_BATCH if weight.is_cpu else _GPU_BATCH
+    loader, normalise = make_loader(Photos(model, paths), batch_size, weight.device), Normalise(model)
+    batches, network = loader if loader.num_workers else read_ahead(loader), _Features(model)
+    step = PredictStep(network, compile=compile, autocast_dtype=prediction_dtype(precision, weight.device))
+    with evaluating(network):
+        for images, _ in progress(batches, "predicting", total=len(loader)):
+            yield step(normalise(images)).to(weight.dtype)
 
 
-class _Reader(nn.Module):
-    def __init__(self, model: Classifier, read: Callable[[Tensor], Tensor]) -> None:
+class _Features(nn.Module):
+    def __init__(self, model: Classifier) -> None:
         super().__init__()
-        self.model, self.forward = model, lambda images: read(images)
+        self.model = model
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.model.forward_features(images)
 
 
 def recalls(guesses: Tensor, targets: Tensor) -> Tensor:

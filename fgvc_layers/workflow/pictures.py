@@ -1,4 +1,7 @@
-"""Drawing: training curves, and maps laid over photos."""
+"""Drawing: training curves, and maps laid over photos.
+
+matplotlib is imported where it is used, since it would add a tenth to the time of predicting one photo.
+"""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -6,10 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from matplotlib.figure import Figure
-from matplotlib.font_manager import fontManager
-from matplotlib.patches import Rectangle
-from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
 from fgvc_layers.functional.checks import check_choice
@@ -39,6 +38,9 @@ def check_picture_path(path: Path) -> None:
 
 
 def draw_curves(metrics: Sequence[Mapping[str, Any]], path: Path) -> None:
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator
+
     figure = Figure(figsize=(8, 3), layout="constrained")
     curves = {"train_loss": "training loss", "val_top1": "held-out top-1 (%)"}
     for axes, (key, title) in zip(figure.subplots(1, 2), curves.items(), strict=True):
@@ -51,6 +53,9 @@ def draw_curves(metrics: Sequence[Mapping[str, Any]], path: Path) -> None:
 
 
 def draw_rows(rows: Sequence[Row], path: Path) -> None:
+    from matplotlib.figure import Figure
+    from matplotlib.font_manager import fontManager
+
     columns = 1 + len(rows[0].overlays)
     figure = Figure(
         figsize=(_PANEL_INCHES * columns, (_PANEL_INCHES + 0.2) * len(rows)), layout="constrained"
@@ -72,6 +77,8 @@ def draw_rows(rows: Sequence[Row], path: Path) -> None:
 
 
 def _lay_over(axes: Any, overlay: Tensor | None, box: tuple[float, float, float, float]) -> None:
+    from matplotlib.patches import Rectangle
+
     left, top, right, bottom = box
     extent = (left, right, bottom, top)
     if overlay is None:

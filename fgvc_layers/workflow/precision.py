@@ -21,6 +21,7 @@ def resolve_precision(precision: str, device: torch.device) -> str:
     return "bf16" if has_fast_bf16(device) else "fp16" if device.type == "cuda" else "no"
 
 
-def prediction_dtype(device: torch.device) -> torch.dtype | None:
-    """A CPU keeps float32, so that it agrees with an exported model."""
-    return torch.bfloat16 if device.type == "cuda" and has_fast_bf16(device) else None
+def prediction_dtype(precision: str, device: torch.device) -> torch.dtype | None:
+    """As for training, but "auto" never takes float16, where no scaler would catch an overflow."""
+    dtype = AUTOCAST_DTYPES[resolve_precision(precision, device)]
+    return None if precision == "auto" and dtype == torch.float16 else dtype

@@ -1,3 +1,5 @@
+import pickle
+
 import pytest
 import timm
 import torch
@@ -41,9 +43,38 @@ def test_swins_attention_is_fused_on_any_device_but_a_cpu(monkeypatch):
     assert fused(model) == {False}
     assert fused(model.to("meta")) == {True}
     with monkeypatch.context() as patch:
-        patch.setattr("fgvc_layers.models.timm_networks.is_exporting", lambda: True)
+        patch.setattr("fgvc_layers.models.attention.is_exporting", lambda: True)
         assert fused(model) == {False}
     assert fused(model.to_empty(device="cpu")) == {False}
+
+
+@pytest.mark.parametrize(
+    ("features", "img_size", "dtype", "is_fused"),
+    [
+        (["avx512_bf16"], 224, torch.bfloat16, False),
+        (["avx512_bf16"], 224, None, True),
+        (["avx512_bf16"], 448, torch.bfloat16, True),
+        (["avx512_bf16", "amx_bf16"], 224, torch.bfloat16, True),
+    ],
+)
+def test_a_vits_attention_is_plain_only_where_that_is_faster(
+    features, img_size, dtype, is_fused, monkeypatch
+):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: dict.fromkeys(features, True))
+    model, images = build("plain", "vit", img_size=img_size).eval(), torch.randn(1, 3, img_size, img_size)
+    with torch.autocast("cpu", dtype, enabled=bool(dtype)), torch.profiler.profile() as trace:
+        logits = model(images)
+    assert any("scaled_dot_product" in event.name for event in trace.events()) == is_fused
+    torch.testing.assert_close(logits.float(), model(images), rtol=0, atol=0.02)
+
+
+def test_a_vit_compiles_whole_and_pickles_with_either_attention(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
+    model, images = build("plain", "vit", img_size=28).eval(), torch.randn(1, 3, 28, 28)
+    compiled = torch.compile(pickle.loads(pickle.dumps(model)), fullgraph=True, backend="eager")
+    for enabled in (False, True):
+        with torch.autocast("cpu", enabled=enabled):
+            assert torch.equal(compiled(images), model(images))
 
 
 @pytest.mark.parametrize("backbone", ["efficientnet", "vit"])

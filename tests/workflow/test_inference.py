@@ -1,5 +1,6 @@
 import csv
 import shutil
+import threading
 
 import numpy as np
 import pytest
@@ -8,19 +9,48 @@ import torch
 from PIL import Image, ImageOps
 
 from fgvc_layers import load
-from fgvc_layers.workflow import embed, evaluate, explain, export, predict, train
+from fgvc_layers.workflow import embed, evaluate, explain, export, open_photo, predict, train
 from tests import tiny
 
 
 def test_predictions_equal_timms_pipeline(run, photos):
     model = load(run)
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
-    results = predict(model, [photos / "red", photos / "blue" / "3.png"], top_k=2, batch_size=4)
+    results = predict(
+        model, [photos / "red", photos / "blue" / "3.png"], top_k=2, batch_size=4, precision="no"
+    )
     assert [result.label for result in results] == ["red"] * 10 + ["blue"]
     for result in results:
         expected = model(transform(Image.open(result.path))[None]).softmax(1)[0].topk(2)
         assert [label for label, _ in result.top] == [["blue", "green", "red"][i] for i in expected.indices]
         assert [chance for _, chance in result.top] == pytest.approx(expected.values.tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize("has_bf16", [False, True])
+def test_the_backbone_takes_bf16_where_it_is_native_and_the_head_never(run, photos, has_bf16, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": has_bf16})
+    model, dtypes = load(run), {}
+    exact = predict(model, photos, precision="no")
+    for name, module in (("backbone", model.backbone.taps[-1]), ("head", model.fc)):
+        module.register_forward_hook(lambda _, __, output, name=name: dtypes.update({name: output.dtype}))
+    results = predict(model, photos)
+    assert dtypes == {"backbone": torch.bfloat16 if has_bf16 else torch.float32, "head": torch.float32}
+    assert [result.label for result in results] == [result.label for result in exact]
+    assert [r.probability for r in results] == pytest.approx([r.probability for r in exact], abs=0.02)
+
+
+def test_the_next_batch_is_decoded_while_the_model_runs(run, photos, monkeypatch):
+    model, second_is_read, overlapped = load(run), threading.Event(), []
+
+    def spy(path, min_side):
+        if path.name == "1.png":
+            second_is_read.set()
+        return open_photo(path, min_side)
+
+    monkeypatch.setattr("fgvc_layers.workflow.data.loaders.open_photo", spy)
+    model.ffa.register_forward_hook(lambda *_: overlapped.append(second_is_read.wait(20)))
+    predict(model, [photos / "red" / "0.png", photos / "red" / "1.png"], batch_size=1)
+    assert overlapped == [True, True]
 
 
 def test_a_model_in_training_is_left_as_it_was(photos):

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from fgvc_layers.workflow.precision import AUTOCAST_DTYPES, resolve_precision
+from fgvc_layers.workflow.precision import AUTOCAST_DTYPES, prediction_dtype, resolve_precision
 
 
 @pytest.mark.parametrize(
@@ -20,6 +20,9 @@ def test_auto_takes_bfloat16_only_where_it_is_native(device_type, native_bf16, e
         torch.cuda, "is_bf16_supported", lambda including_emulation=True: native_bf16 or including_emulation
     )
     assert AUTOCAST_DTYPES[resolve_precision("auto", torch.device(device_type))] == expected
+    assert prediction_dtype("auto", torch.device(device_type)) == (
+        None if expected == torch.float16 else expected
+    )
 
 
 def test_an_unknown_precision_is_refused():

@@ -1,7 +1,8 @@
 """Reading a photo as the picture that a person sees."""
 
 import io
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
 
@@ -32,7 +33,7 @@ def open_photo(path: StrPath, min_side: int | None = None) -> Image.Image:
     Args:
         min_side: Lets a large JPEG be decoded at a fraction of its size, down to this side.
     """
-    try:
+    with naming_the_photo(path):
         with Image.open(path) as photo:
             full_height = photo.height
             if min_side is not None:
@@ -43,6 +44,19 @@ def open_photo(path: StrPath, min_side: int | None = None) -> Image.Image:
                 (0, 0, seen.width, int(seen.height * (full_height - _AIRCRAFT_STRIP) / full_height))
             )
         return seen
+
+
+def is_whole_jpeg(path: Path) -> bool:
+    """Whether the file has a JPEG's header and its last marker, which a broken copy or download loses."""
+    with naming_the_photo(path), path.open("rb") as file, Image.open(file) as photo:
+        file.seek(-2, io.SEEK_END)
+        return photo.format in ("JPEG", "MPO") and file.read() == b"\xff\xd9"
+
+
+@contextmanager
+def naming_the_photo(path: StrPath) -> Iterator[None]:
+    try:
+        yield
     except UnidentifiedImageError as error:
         raise ValueError(
             f"cannot read {path}: not an image that Pillow knows; convert or remove it"

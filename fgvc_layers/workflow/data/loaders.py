@@ -1,7 +1,8 @@
 """From photos to batches: bytes on the host, normalised floats on the device."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -41,9 +42,15 @@ class Photos(Dataset[tuple[Tensor, int]]):
         return len(self.paths)
 
     def __getitem__(self, index: Any) -> tuple[Tensor, int]:
-        # Down to twice the side, decoding a JPEG at a fraction of its size hardly changes the result.
-        photo = open_photo(self.paths[index], min_side=2 * self.resized_side)
-        return self.transform(photo.convert(self.mode)), self.targets[index]
+        # Down to this side, decoding a JPEG at a fraction of its size hardly changes the result.
+        return self.transform(self.read(index, self.resized_side * 3 // 2)), self.targets[index]
+
+    def __getitems__(self, indices: Sequence[Any]) -> list[tuple[Tensor, int]]:
+        return list(_on_every_core(self.__getitem__, indices))
+
+    def read(self, index: int, min_side: int) -> Image.Image:
+        photo = open_photo(self.paths[index], min_side)
+        return photo if photo.mode == self.mode else photo.convert(self.mode)
 
     def resized_size(self, photo: Image.Image) -> tuple[float, float]:
         """The (height, width) that a photo is resized to, before the model's input is cropped from it."""
@@ -72,8 +79,15 @@ class AugmentedPhotos(Photos):
         self.recipe = recipe
 
     def __getitem__(self, draw: Any) -> tuple[Tensor, int]:
-        index, seed = draw
-        photo = open_photo(self.paths[index], min_side=self.resized_side)
+        return self.__getitems__([draw])[0]
+
+    def __getitems__(self, draws: Sequence[Any]) -> list[tuple[Tensor, int]]:
+        photos = _on_every_core(lambda draw: self.read(draw[0], self.resized_side), draws)
+        # One at a time, since torchvision draws from the global generator.
+        pairs = zip(photos, draws, strict=True)
+        return [(self._augment(photo, seed), self.targets[index]) for photo, (index, seed) in pairs]
+
+    def _augment(self, photo: Image.Image, seed: int) -> Tensor:
         size, interpolation = (
             self.config["input_size"][1:],
             transforms.InterpolationMode(self.config["interpolation"]),
@@ -97,7 +111,15 @@ class AugmentedPhotos(Photos):
         )
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
-            return augment(photo.convert(self.mode)), self.targets[index]
+            return augment(photo)
+
+
+def _on_every_core(function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[Any]:
+    """`map`, a result a thread at a time. Pillow frees Python's lock; a loader's worker has one thread."""
+    count = torch.get_num_threads()
+    with ThreadPoolExecutor(count) as threads:
+        for start in range(0, len(items), count):
+            yield from list(threads.map(function, items[start : start + count]))
 
 
 class SeededShuffle(Sampler[tuple[int, int]]):
@@ -142,6 +164,16 @@ def make_loader(
         generator=torch.Generator(),  # or starting an epoch would draw from the model's generator
         **options,
     )
+
+
+def read_ahead(batches: Iterable[Any]) -> Iterator[Any]:
+    """Make each batch in another thread, while the caller works on the one before."""
+    remaining = iter(batches)
+    with ThreadPoolExecutor(1) as thread:
+        coming = thread.submit(next, remaining, None)
+        while (batch := coming.result()) is not None:
+            coming = thread.submit(next, remaining, None)
+            yield batch
 
 
 class Normalise:

@@ -70,7 +70,7 @@ def split_dataset(
     """
     given_train, given_val = given_splits(dataset)
     samples, earlier = given_train + given_val, earlier or Fingerprints.of_digests()
-    photos = check_photos([s.path for s in samples], [s.label for s in samples], show_progress)
+    photos = check_photos([s.path for s in samples], [s.label for s in samples], earlier, show_progress)
     numbers = number_groups(photos + earlier, [sample.group for sample in samples])
     groups, earlier_groups, known = numbers[: len(samples)], numbers[len(samples) :], set(earlier.digests)
 

@@ -6,7 +6,8 @@ from PIL import Image, ImageCms, ImageOps
 
 from fgvc_layers.workflow import open_photo
 from fgvc_layers.workflow.data.files import find_photos
-from fgvc_layers.workflow.data.fingerprints import check_photos
+from fgvc_layers.workflow.data.fingerprints import Fingerprints, check_photos, check_readable
+from tests import tiny
 
 
 def picture():
@@ -98,14 +99,32 @@ def test_clutter_is_passed_over_and_links_do_not_loop(tmp_path):
     assert find_photos(tmp_path) == [tmp_path / "x.jpg" / "a.JPG"]
 
 
-def test_every_unreadable_photo_is_named(tmp_path):
+@pytest.mark.parametrize("check", [check_photos, check_readable])
+def test_every_unreadable_photo_is_named(check, tmp_path):
     Image.effect_noise((256, 256), 50).save(tmp_path / "whole.jpg")
     (tmp_path / "cut.jpg").write_bytes((tmp_path / "whole.jpg").read_bytes()[:9000])
     (tmp_path / "empty.png").touch()
     (tmp_path / "phone.HEIC").write_bytes(b"\0\0\0\x18ftypheic")
     (tmp_path / "link.jpg").symlink_to(tmp_path / "gone.jpg")
     with pytest.raises(ValueError, match=r"cut.jpg.*truncated.*3 more.*empty.png.*link.jpg.*phone.HEIC"):
-        check_photos(find_photos(tmp_path))
+        check(find_photos(tmp_path))
+
+
+def test_a_check_decodes_neither_whole_jpegs_nor_known_photos(tmp_path, monkeypatch):
+    paths = [tiny.write(tiny.scene(n), tmp_path / name) for n, name in enumerate(["a.jpg", "b.jpg", "c.png"])]
+    paths[1].write_bytes(paths[1].read_bytes() + b"a phone's trailer")
+    expected, decoded = check_photos(paths), []
+    monkeypatch.setattr(
+        "fgvc_layers.workflow.data.fingerprints.open_photo",
+        lambda path, **options: decoded.append(path.name) or open_photo(path, **options),
+    )
+    check_readable(paths)
+    assert decoded == ["b.jpg", "c.png"]
+    decoded.clear()
+    found = check_photos(paths, known=expected.take([2, 0]) + Fingerprints.of_digests(expected.digests[1:2]))
+    assert decoded == ["b.jpg"]
+    assert found.digests == expected.digests
+    assert (found.thumbnails == expected.thumbnails).all()
 
 
 def test_the_pixel_limit_is_stated(tmp_path):
