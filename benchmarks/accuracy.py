@@ -7,7 +7,6 @@ goes on where it stopped; after a change to the training, delete that file.
 """
 
 import csv
-import json
 import logging
 import re
 import tempfile
@@ -21,7 +20,7 @@ from typing import Annotated
 import typer
 
 from benchmarks.cases import describe_machine
-from benchmarks.pages import RESULTS, table, write_page
+from benchmarks.pages import RESULTS, append_trial, read_trials, table, write_page
 from fgvc_layers.workflow import evaluate, train
 from fgvc_layers.workflow.data.datasets import open_dataset
 from fgvc_layers.workflow.data.splits import given_splits
@@ -94,12 +93,6 @@ def run_trial(data, settings, classes=None, tail=False, hold_out=False):
     return found
 
 
-def read_trials(path):
-    return (
-        [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()] if path.exists() else []
-    )
-
-
 def page_of(trials):
     def spread(found, key):
         values = [trial[key] for trial in found if key in trial]
@@ -147,8 +140,7 @@ def main(
             found = key | run_trial(data, settings, classes, tail, hold_out) | {"machine": describe_machine()}
             if not timed:
                 found.pop("seconds", None)
-            with results.open("a", encoding="utf-8") as file:
-                file.write(json.dumps(found) + "\n")
+            append_trial(results, found)
             print(found, flush=True)
     trials = read_trials(results)
     machines = " / ".join(sorted({trial["machine"] for trial in trials}))

@@ -6,7 +6,6 @@ from importlib.metadata import version
 from typing import NamedTuple
 
 import torch
-from cpuinfo import get_cpu_info
 
 from fgvc_layers.workflow.precision import has_fast_bf16
 
@@ -40,7 +39,7 @@ class Case(NamedTuple):
 
 @cache
 def describe_machine(*libraries):
-    cpu = None if ON_GPU else f"{get_cpu_info()['brand_raw']}, {torch.get_num_threads()} threads"
+    cpu = None if ON_GPU else f"{torch.cpu.get_capabilities()['cpu_name']}, {torch.get_num_threads()} threads"
     versions = (f"{name} {version(name)}" for name in ("torch", *["triton"] * ON_GPU, "timm", *libraries))
     return f"{torch.cuda.get_device_name() if ON_GPU else cpu}; {', '.join(versions)}"
 
@@ -53,7 +52,7 @@ def _cases(everywhere, on_gpu):
 FFA = _cases(
     [
         (16, 1024, 14, "fp32", "NHWC"),
-        (64, 1024, 14, "bf16", "NCHW"),
+        (16, 1024, 14, "bf16", "NCHW"),
         (16, 512, 28, "fp32", "NCHW"),
         (1, 256, 56, "fp32", "NHWC"),
         (1, 128, 112, "fp32", "NHWC"),
@@ -62,6 +61,7 @@ FFA = _cases(
     ],
     on_gpu=[
         (16, 1024, 14, "bf16", "NHWC"),
+        (64, 1024, 14, "bf16", "NCHW"),
         (64, 512, 28, "bf16", "NHWC"),
         (64, 256, 56, "bf16", "NCHW"),
         (16, 128, 112, "bf16", "NHWC"),

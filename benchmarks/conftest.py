@@ -1,31 +1,51 @@
-"""`measure`: time one form of one row, and record what the report needs."""
+"""`measure`: time the forms of one row side by side, and put the row on the page at once."""
 
-import fcntl
-import itertools
-import tempfile
-import time
-from pathlib import Path
+import random
+import re
 
 import pytest
 import torch
-from torch.profiler import ProfilerActivity, profile
 
-from benchmarks.cases import DEVICE, ON_GPU, describe_machine
+from benchmarks import report
+from benchmarks.cases import DEVICE, ON_GPU
+from benchmarks.timing import Timer, device_seconds, peak_bytes
 
-_SECONDS_A_FORM = 0.03 if ON_GPU else 0.3
+# The rows of `--quick`, most important first, as patterns for the tests' names.
+HEADLINES = [
+    r"ffa\[distance.*16 x 1024 x 14.*bf16 NCHW",
+    r"ffa\[cosine.*16 x 1024 x 14.*bf16 NCHW",
+    r"jigsaw\[(64 x 3 x 448.*NCHW|16 x 3 x 448.*NCHW-False)",
+    r"head_tail\[True-16 x 1024 x (56|14)\D.*NHWC",
+    r"ffa\[(distance|l2)-False-(16 x 512 x 28|1 x 256 x 56|64 x 256 x 56)",
+    r"hsfa\[False-16 x 128 x 112.*bf16",
+    r"pool\[.*False-16 x 384",
+    r"focus_crop\[16.*NHWC",
+    r"pmg_training\[torch.bfloat16",
+    r"transifc_training\[torch.bfloat16",
+]
+_COMPILED_FORMS = ("ours, compile=True", "compiled")
 
 
-def pytest_benchmark_update_machine_info(machine_info):
-    machine_info.update(device=DEVICE.type, description=describe_machine("kornia"))
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="only the headline rows, on a page of their own")
+    parser.addoption("--compile-only", action="store_true", help="fill the compilers' caches; time nothing")
 
 
-@pytest.fixture(autouse=True)
-def machine():
-    """A lock that processes share while they compile, and that one holds alone while it is timed."""
-    with (Path(tempfile.gettempdir()) / "fgvc-benchmarks.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_SH)
-        yield lock
-        fcntl.flock(lock, fcntl.LOCK_UN)  # a loader's workers inherit the file
+def pytest_generate_tests(metafunc):
+    # A test for each compiled form, so that several processes can share a row's compiling.
+    if metafunc.config.getoption("compile_only") and "only_form" in metafunc.fixturenames:
+        metafunc.parametrize("only_form", _COMPILED_FORMS, ids=["part 1", "part 2"])
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("quick"):
+        name_of = {item: re.sub(r"-?part \d-?", "", item.name) for item in items}
+        items[:] = [item for pattern in HEADLINES for item in items if re.search(pattern, name_of[item])]
+
+
+@pytest.fixture
+def only_form():
+    return None
 
 
 @pytest.fixture(autouse=True)
@@ -37,77 +57,31 @@ def fresh_compiler():
 
 
 @pytest.fixture
-def measure(benchmark, machine):
-    def measure(table, row, form, function, inputs, *, layer=True, warm_up=1, rounds=10 if ON_GPU else 5):
-        """Time `function` on each of `inputs` in turn. A layer also gets its time in a CUDA graph."""
-        benchmark.group = f"{table}: {row}"
-        rotation = itertools.cycle(inputs)
-        calls = 1
+def record(request):
+    """Add a row of finished measurements to the page."""
+    page = f"speed-{DEVICE.type}{'-quick' * request.config.getoption('quick')}"
+    return lambda table, row, found: report.add_row(page, table, row, found)
 
-        def sample():
-            for _ in range(calls):
-                function(next(rotation))
-            if ON_GPU:
-                torch.cuda.synchronize()
 
-        first_call = _seconds(sample)
-        for _ in range(warm_up - 1):
-            sample()
-        if benchmark.disabled:  # a pass that only fills the compilers' caches
+@pytest.fixture
+def measure(record, only_form):
+    def measure(table, row, forms, build, inputs, *, layer=True, warm_up=2, turns=7):
+        """Time `build(form)` for each form. A layer also gets its memory, and its time in a CUDA graph."""
+        if only_form:
+            if only_form in forms:
+                build(only_form)(inputs[0])
             return
-        fcntl.flock(machine, fcntl.LOCK_EX)
-        # A GPU runs behind the host, so a sample of a quick form is many calls and one wait.
-        if ON_GPU and layer:
-            calls = max(len(inputs), 20) if _seconds(sample) < 2e-3 else 2
-        info = {"table": table, "row": row, "form": form, "calls": calls, "first_call": first_call}
-        if layer:
-            info["peak_bytes"] = _peak_bytes(lambda: function(inputs[0]))
-            rounds = min(max(3, int(_SECONDS_A_FORM / _seconds(sample))), 50)
-        benchmark.pedantic(sample, rounds=rounds)
-        if ON_GPU and layer and form != "kornia":  # kornia draws on the host, which a graph cannot
-            info["device_seconds"] = _device_seconds(lambda: function(next(rotation)), calls)
-        benchmark.extra_info.update(info)
+        timers = {form: Timer(build(form), inputs, warm_up) for form in forms}
+        order = random.Random(0)  # a form inherits the heap that the one before it left
+        for _ in range(turns):
+            for form in order.sample(forms, len(forms)):
+                timers[form].take_turn()
+        found = {form: timer.summary() for form, timer in timers.items()}
+        for form, timer in timers.items() if layer else ():
+            if form in ("ours", "paper"):
+                found[form]["peak_bytes"] = peak_bytes(timer.call)
+            if ON_GPU and form != "kornia":  # kornia draws on the host, which a graph cannot
+                found[form]["device_seconds"] = device_seconds(timer.call, timer.calls)
+        record(table, row, found)
 
     return measure
-
-
-def _seconds(function):
-    start = time.perf_counter()
-    function()
-    return time.perf_counter() - start
-
-
-def _peak_bytes(function):
-    """The most memory that a call holds at once beyond its input, output included."""
-    if ON_GPU:
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        function()
-        torch.cuda.synchronize()
-        return torch.cuda.max_memory_allocated() - before
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
-        function()
-    events = [event for event in trace.profiler.kineto_results.events() if event.name() == "[memory]"]
-    changes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
-    return max(itertools.accumulate(changes), default=0)
-
-
-def _device_seconds(function, calls):
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    with torch.cuda.stream(stream):
-        function()
-    torch.cuda.synchronize()
-    with torch.cuda.stream(stream):  # `torch.cuda.graph` would also collect garbage, slowly
-        graph.capture_begin()
-        for _ in range(calls):
-            function()
-        graph.capture_end()
-    times = []
-    for _ in range(7):
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        start.record()
-        graph.replay()
-        end.record()
-        end.synchronize()
-        times.append(start.elapsed_time(end) / 1000 / calls)
-    return sorted(times)[3]

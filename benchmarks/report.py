@@ -1,26 +1,12 @@
-"""Turn pytest-benchmark's results into results/speed-DEVICE.md.
+"""The speed pages. Each is rewritten whenever a row arrives, so a run cut short still leaves its table."""
 
-python -m benchmarks.report RESULTS.json...
-"""
-
-import json
-import sys
 from collections import defaultdict
-from pathlib import Path
 
-from benchmarks.pages import table, write_page
+from benchmarks.cases import describe_machine
+from benchmarks.pages import RESULTS, append_trial, read_trials, table, write_page
 
 FLOORS = ("copy", "steps alone")
-
-
-def read(entries):
-    """{table: {row: {form: measurement}}}, with each measurement's seconds a call and their spread."""
-    tables = defaultdict(lambda: defaultdict(dict))
-    for entry in entries:
-        info, stats = entry["extra_info"], entry["stats"]
-        timing = {"seconds": stats["median"] / info["calls"], "spread": stats["iqr"] / stats["median"]}
-        tables[info["table"]][info["row"]][info["form"]] = info | timing
-    return tables
+ROWS = RESULTS.parents[1] / ".benchmarks"
 
 
 def rivals(forms):
@@ -67,7 +53,8 @@ def cells(forms, columns):
     )
     compiled = forms.get("ours, compile=True")
     first_call = f"{compiled['first_call']:.0f}" if compiled else "-"
-    return [*times, *ratios, f"{forms['ours']['spread']:.0%}", peaks, first_call]
+    spread = f"{forms['ours']['spread']:.0%}" if "spread" in forms["ours"] else "-"
+    return [*times, *ratios, spread, peaks, first_call]
 
 
 def column_order(form):
@@ -93,16 +80,11 @@ def markdown(tables):
         yield f"## {name}\n\n{table(header, body)}"
 
 
-def main(paths):
-    results = [json.loads(Path(path).read_text(encoding="utf-8")) for path in paths]
-    machine = results[0]["machine_info"]
-    entries = [entry for result in results for entry in result["benchmarks"]]
-    # Whole steps come first, then the layers, then their growth.
-    tables = read(sorted(entries, key=lambda entry: entry["fullname"].split("::")[0], reverse=True))
-    device, description = machine["device"], machine["description"]
-    note = f"{description}. Milliseconds; docs/performance.md has the method."
-    write_page(f"speed-{device}.md", "# Speed", note, *markdown(tables))
-
-
-if __name__ == "__main__":
-    main(sys.argv[1:])
+def add_row(page, table_name, row, forms):
+    """`forms` holds each form's measurements. A row that is timed again replaces the earlier one."""
+    append_trial(ROWS / f"{page}.jsonl", {"table": table_name, "row": row, "forms": forms})
+    tables = defaultdict(dict)
+    for entry in read_trials(ROWS / f"{page}.jsonl"):
+        tables[entry["table"]][entry["row"]] = entry["forms"]
+    note = f"{describe_machine('kornia')}. Milliseconds; docs/performance.md has the method."
+    write_page(f"{page}.md", "# Speed", note, *markdown(tables))

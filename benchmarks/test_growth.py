@@ -1,5 +1,7 @@
 """Time and memory at the usual size and at ten times it, which should take about ten times each."""
 
+from functools import partial
+
 import pytest
 
 from benchmarks.cases import DEVICE, Case
@@ -29,5 +31,5 @@ def test_growth(measure, name, channels, sides, larger):
         "BN, ReLU, max": lambda x: relu_max(norm(x)),
     }
     case = Case(16 if DEVICE.type == "cuda" else 2, channels, sides[larger], "fp32", "NHWC")
-    function = choose("ours", backward=False, ours=layers[name])
-    measure("Ten times the size", f"{name}: {case}", "ours", function, case.inputs())
+    build = partial(choose, ours=layers[name])
+    measure("Ten times the size", f"{name}: {case}", ["ours"], build, case.inputs())

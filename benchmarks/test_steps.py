@@ -1,6 +1,7 @@
 """Whole steps. A CPU takes smaller batches, and leaves out the forms that compile a whole model."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import timm
@@ -57,94 +58,88 @@ def our_step(model, method, form, half):
     return TrainStep(model, optimizer, compile="compile=True" in form, schedule=schedule, autocast_dtype=half)
 
 
-@pytest.mark.parametrize(
-    "form",
-    [
-        *("ours", "ours, rotate", "ours, joint", "paper", "best"),
-        *on_gpu("ours, compile=True", "ours, rotate, compile=True", "compiled", "compiled, graphed"),
-    ],
-)
-@in_each_precision
-def test_pmg_training(measure, form, half):
+def on_batch(step, *batch):
+    return lambda _: step(*batch)
+
+
+def pmg_step(form, half):
     images, labels = batch_of(BATCH, 448)
     if form.startswith("ours"):
-        step, images = (
-            our_step(pmg(num_classes=CLASSES, pretrained_backbone=False), "pmg", form, half),
-            tuned(images),
-        )
-    else:
-        model, options = AuthorsPMG(CLASSES).to(DEVICE), {}
-        if form != "paper":
-            model, images, options = (
-                tuned(model),
-                tuned(images),
-                {"shuffle": jigsaw_by_einops, "autocast_dtype": half},
-            )
-        optimizer = model.make_optimizer()
-        model = torch.compile(model) if "compiled" in form else model
-
-        def step(images, labels):
-            return authors_step(model, optimizer, images, labels, **options)
-
-        step = graphed(step) if "graphed" in form else step
-    row = training_row("PMG ResNet-50, 448 px", half)
-    measure("Training step", row, form, lambda x: step(x, labels), [images], layer=False, warm_up=WARM_UP)
+        model = pmg(num_classes=CLASSES, pretrained_backbone=False)
+        return on_batch(our_step(model, "pmg", form, half), tuned(images), labels)
+    model, options = AuthorsPMG(CLASSES).to(DEVICE), {}
+    if form != "paper":
+        model, images = tuned(model), tuned(images)
+        options = {"shuffle": jigsaw_by_einops, "autocast_dtype": half}
+    optimizer = model.make_optimizer()
+    step = partial(authors_step, torch.compile(model) if "compiled" in form else model, optimizer, **options)
+    return on_batch(graphed(step) if "graphed" in form else step, images, labels)
 
 
-@pytest.mark.parametrize(
-    "form", ["ours", "best", *on_gpu("ours, compile=True", "compiled", "compiled, graphed")]
-)
-@in_each_precision
-def test_transifc_training(measure, form, half):
+def transifc_step(form, half):
     """The baselines are stock timm Swin-B, without TransIFC's layers."""
     images, labels = batch_of(BATCH, 384)
     if form.startswith("ours"):
         model = transifc(SWIN, CLASSES, pretrained_backbone=False, img_size=384)
-        step = our_step(model, "transifc", form, half)
-    else:
-        model = tuned(timm.create_model(SWIN, num_classes=CLASSES))
-        optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True, capturable="graphed" in form)
-        update = Update(optimizer, autocast_dtype=half)
-        model = torch.compile(model) if "compiled" in form else model
+        return on_batch(our_step(model, "transifc", form, half), tuned(images), labels)
+    model = tuned(timm.create_model(SWIN, num_classes=CLASSES))
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True, capturable="graphed" in form)
+    update = Update(optimizer, autocast_dtype=half)
+    model = torch.compile(model) if "compiled" in form else model
 
-        def step(images, labels):
-            return update((F.cross_entropy(model(x), labels) for x in [images]), DEVICE)[0]
+    def step(images, labels):
+        return update((F.cross_entropy(model(x), labels) for x in [images]), DEVICE)[0]
 
-        step = graphed(step) if "graphed" in form else step
+    return on_batch(graphed(step) if "graphed" in form else step, tuned(images), labels)
+
+
+def prediction_step(form, size):
+    images, half = batch_of(size, 448)[0], prediction_dtype("auto", DEVICE)
+    if form.startswith("ours"):
+        model = tuned(pmg(num_classes=CLASSES, pretrained_backbone=False)).eval()
+        return on_batch(
+            PredictStep(model, compile="compile=True" in form, autocast_dtype=half), tuned(images)
+        )
+    model = AuthorsPMG(CLASSES).to(DEVICE).eval()
+    if form != "paper":
+        model, images = tuned(model), tuned(images)
+    model = torch.compile(model) if "compiled" in form else model
+
+    @torch.no_grad()
+    def step(images):
+        with autocast_to(None if form == "paper" else half, DEVICE):
+            return sum(model(images))
+
+    return on_batch(graphed(step) if "graphed" in form else step, images)
+
+
+def measure_steps(measure, table, row, forms, build, turns):
+    forms = [*forms, *on_gpu("ours, compile=True", "compiled", "compiled, graphed")]
+    measure(table, row, forms, build, [None], layer=False, warm_up=WARM_UP, turns=turns)
+
+
+@in_each_precision
+def test_pmg_training(measure, half):
+    forms = ["ours", "ours, rotate", "ours, joint", "paper", "best", *on_gpu("ours, rotate, compile=True")]
+    row = training_row("PMG ResNet-50, 448 px", half)
+    measure_steps(measure, "Training step", row, forms, partial(pmg_step, half=half), turns=6)
+
+
+@in_each_precision
+def test_transifc_training(measure, half):
     row = training_row("TransIFC Swin-B, 384 px", half)
-    measure(
-        "Training step", row, form, lambda x: step(x, labels), [tuned(images)], layer=False, warm_up=WARM_UP
+    measure_steps(
+        measure, "Training step", row, ["ours", "best"], partial(transifc_step, half=half), turns=15
     )
 
 
-@pytest.mark.parametrize(
-    "form", ["ours", "paper", "best", *on_gpu("ours, compile=True", "compiled, graphed")]
-)
 @pytest.mark.parametrize("size", [1, 32 if ON_GPU else 4])
-def test_prediction(measure, size, form):
-    images, _ = batch_of(size, 448)
-    half = prediction_dtype(DEVICE)
-    if form.startswith("ours"):
-        model = tuned(pmg(num_classes=CLASSES, pretrained_backbone=False)).eval()
-        step, images = PredictStep(model, compile="compile=True" in form, autocast_dtype=half), tuned(images)
-    else:
-        model = AuthorsPMG(CLASSES).to(DEVICE).eval()
-        if form != "paper":
-            model, images = tuned(model), tuned(images)
-        model = torch.compile(model) if "compiled" in form else model
-
-        @torch.no_grad()
-        def step(images):
-            with autocast_to(None if form == "paper" else half, DEVICE):
-                return sum(model(images))
-
-        step = graphed(step) if "graphed" in form else step
-    row = f"PMG ResNet-50, 448 px, batch {size}"
-    measure("Prediction", row, form, step, [images], layer=False, warm_up=WARM_UP)
+def test_prediction(measure, size):
+    row, build = f"PMG ResNet-50, 448 px, batch {size}", partial(prediction_step, size=size)
+    measure_steps(measure, "Prediction", row, ["ours", "paper", "best"], build, turns=9)
 
 
-@pytest.mark.parametrize("form", ["ours", "steps alone"])
-def test_an_epoch_with_decoding(measure, form, tmp_path):
+def test_an_epoch_with_decoding(measure, tmp_path):
     """What `fgvc-layers train` does in an epoch, beside as many steps on a batch that is already there."""
     backbone, side, steps = ("resnet50", 448, 60) if ON_GPU else ("resnet18", 128, 4)
     photo = Image.effect_noise((125, 94), 60).resize((500, 375), Image.Resampling.BICUBIC).convert("RGB")
@@ -164,10 +159,9 @@ def test_an_epoch_with_decoding(measure, form, tmp_path):
     images, labels = batch_of(16, side)
     images, labels = Normalise(model)(images), labels % 2
 
-    def epoch(_):
-        return (
-            loop.train_epoch(1) if form == "ours" else [loop.train_step(images, labels) for _ in range(steps)]
-        )
-
+    forms = {
+        "ours": lambda _: loop.train_epoch(1),
+        "steps alone": lambda _: [loop.train_step(images, labels) for _ in range(steps)],
+    }
     row = f"TransIFC {backbone}, {side} px, {steps} batches of 16 JPEGs of 500 x 375"
-    measure("Epoch", row, form, epoch, [None], layer=False, rounds=3)
+    measure("Epoch", row, list(forms), forms.get, [None], layer=False, warm_up=1, turns=3)
