@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
@@ -13,8 +14,10 @@ from fgvc_layers.functional.dispatch import (
     is_eager_cpu,
     is_exporting,
     needs_plain_operations,
+    uses_kernel,
     with_kernel,
 )
+from fgvc_layers.functional.layout import sample_groups
 
 
 def jigsaw(images: Tensor, grid: int | Sequence[int], permutation: Tensor) -> Tensor:
@@ -107,7 +110,13 @@ def _fake_jigsaw(images: Tensor, permutation: Tensor, rows: int, columns: int) -
     return torch.empty_like(images, memory_format=memory_format)
 
 
-_jigsaw = as_operator("jigsaw", _shuffle, fake=_fake_jigsaw)
+def _is_hidden(images: Tensor, _: Tensor, rows: int, columns: int) -> bool:
+    # Compiled for a CPU, pasting tiles inside a rim takes ten times as long.
+    has_rim = images.shape[2] % rows != 0 or images.shape[3] % columns != 0
+    return uses_kernel(images) or (has_rim and images.is_cpu and not needs_plain_operations())
+
+
+_jigsaw = as_operator("jigsaw", _shuffle, _fake_jigsaw, hides=_is_hidden)
 
 
 @with_kernel("tiles")
@@ -138,24 +147,20 @@ def move_tiles(
     tile = permutation.clamp(0, rows * columns - 1).to(like["dtype"]).reshape(batch, 1, rows, 1, columns)
     corners = tile // columns * (tile_height * per_line) + tile % columns * per_tile
     lines = torch.arange(first, first + tile_height * per_line, per_line, **like).unsqueeze(1)
-    in_plane = (corners + lines).flatten(2)
-    sources = torch.arange(0, count, per_plane, **like).view(batch, depth, 1) + in_plane
-    shuffled = strips.index_select(0, sources.flatten())
-    shuffled = shuffled.view(batch, depth, rows * tile_height, columns * tile_width)
+    starts = torch.arange(0, count, per_plane, **like).view(batch, depth, 1, 1, 1) + (corners + lines)
+
+    def gather(starts: Tensor) -> Tensor:
+        return F.embedding(starts, strips).flatten(4).flatten(2, 3)
 
     if not has_rim:
-        return shuffled
-    with_rim = shuffled.new_empty(planes.shape)
-    with_rim[inside] = shuffled
-    bottom, right = inside[1].stop, inside[2].stop
-    for edge in (
-        (slice(top), slice(None)),
-        (slice(bottom, None), slice(None)),
-        (slice(left),),
-        (slice(right, None),),
-    ):
-        with_rim[(..., *edge)] = planes[(..., *edge)]
-    return with_rim
+        return gather(starts)
+    if needs_plain_operations():  # `vmap` may batch the permutation alone, and so cannot write into a copy
+        band = planes[:, :, inside[1]].slice_scatter(gather(starts), 3, left, inside[2].stop)
+        return planes.slice_scatter(band, 2, top, inside[1].stop)
+    shuffled = planes.clone(memory_format=torch.contiguous_format)
+    for target, own_starts in sample_groups(shuffled[inside], starts):
+        target.copy_(gather(own_starts))
+    return shuffled
 
 
 class _Jigsaw(torch.autograd.Function):

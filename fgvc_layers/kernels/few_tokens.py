@@ -31,7 +31,8 @@ def score_and_keep(tokens: Tensor, k: int, similarity: str, mean: bool) -> tuple
 @lru_cache(maxsize=256)
 def _tiles(k: int, count: int, channels: int, strides: tuple[int, ...]) -> dict[str, Any]:
     all_n, all_k = fit(count), fit(k)
-    block_c = fit(channels, _TILE_ELEMENTS // all_n)
+    # Rows of odd length are loaded an element at a time, and so many addresses would spill.
+    block_c = fit(channels, _TILE_ELEMENTS // all_n // (1 + max(strides[1:]) % 2))
     return {
         "ALL_N": all_n,
         "ALL_K": all_k,

@@ -23,7 +23,8 @@ def top_tokens(tokens: Tensor, scores: Tensor, k: int, mean: bool) -> tuple[Tens
     kept = tokens.new_empty((batch, channels) if mean else (batch, k, channels))
     indices = tokens.new_empty((batch, k), dtype=torch.int64)
     lanes = max(64, fit(2 * k, 256))
-    rows, block_c = fit(cdiv(count, lanes), 4096 // lanes), fit(channels, 128)
+    rows = fit(cdiv(count, lanes), 4096 // lanes)
+    block_c = fit(channels, 128 if tokens.stride(2) == 1 else 64)  # scattered loads need more registers
     # At most k lanes reach the bar, so this is room for every finalist.
     room = min(count, k * cdiv(count, lanes))
     finalists = tokens.new_empty((batch, room), dtype=torch.int32)

@@ -65,3 +65,10 @@ def test_one_image_and_narrow_integers(device):
 def test_bad_input(grid, permutation, error, message):
     with pytest.raises(error, match=message):
         jigsaw(torch.ones(1, 3, 8, 8), grid, permutation)
+
+
+def test_a_rim_across_groups_of_samples_and_under_vmap_of_the_permutation():
+    images, permutations = torch.randn(3, 3, 299, 301), torch.rand(2, 3, 12).argsort()
+    expected = torch.stack([references.jigsaw(images, (3, 4), permutation) for permutation in permutations])
+    assert torch.equal(jigsaw(images, (3, 4), permutations[0]), expected[0])
+    assert torch.equal(torch.func.vmap(lambda order: jigsaw(images, (3, 4), order))(permutations), expected)

@@ -1,9 +1,13 @@
 """Compile every kernel for one GPU architecture, with no GPU: `python -m tests.kernels.compile_all 90`.
 
+Prints each variant's name, its registers a thread, and the bytes that it spills.
 The real launchers run against a stand-in driver, so Triton specialises each argument as it would on a GPU.
 """
 
+import re
+import subprocess
 import sys
+import tempfile
 
 import torch
 import triton
@@ -22,6 +26,16 @@ class Driver:
         self.get_current_target = lambda: GPUTarget("cuda", architecture, 32)
         self.get_current_device = lambda: 0
         self.get_current_stream = lambda device: 0
+
+
+def registers_and_spilled_bytes(kernel):
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
+        )
+    return map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
 
 
 def launch_everything(tokens):
@@ -54,10 +68,8 @@ def main(architecture):
     launches = []
 
     def record(kernel, *args):
-        assert kernel.asm["cubin"]
         assert kernel.metadata.shared <= SHARED_MEMORY, (kernel.name, kernel.metadata.shared)
         launches.append([kernel, *(arg.shape if torch.is_tensor(arg) else arg for arg in args)])
-        print(kernel.name)
 
     CompiledKernel._init_handles = CompiledKernel.launch_metadata = lambda *_: None
     CompiledKernel.run = record
@@ -67,7 +79,7 @@ def main(architecture):
         # Triton turns an argument equal to 1 into a constant, which has none of a tensor's methods.
         torch.empty(1, 1, 1, dtype=torch.float16),
     ]
-    few = [torch.empty(16, 1024, 196, dtype=torch.bfloat16).mT, torch.empty(2, 256, 384), inputs[-1]]
+    few = [torch.empty(16, 1024, 196, dtype=torch.bfloat16).mT, torch.empty(2, 255, 97), inputs[-1]]
 
     def launch_all():
         for tokens in inputs:
@@ -76,6 +88,9 @@ def main(architecture):
             launch_few(tokens)
 
     launch_all()
+
+    for kernel in dict.fromkeys(kernel for kernel, *_ in launches):
+        print(kernel.name, *registers_and_spilled_bytes(kernel))
 
     # Remembered launches must hand the driver just what Triton's own did, and without its help.
     by_triton, launches, JITFunction.run = launches, [], None

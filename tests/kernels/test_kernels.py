@@ -32,7 +32,9 @@ def test_every_kernel_compiles_ahead_of_time(architecture):
         text=True,
     )
     source = "".join(path.read_text() for path in Path(fgvc_layers.kernels.__file__).parent.glob("*.py"))
-    assert set(compiled.split()) == set(re.findall(r"def (_\w+_kernel)\(", source))
+    variants = [line.split() for line in compiled.splitlines()]
+    assert {name for name, *_ in variants} == set(re.findall(r"def (_\w+_kernel)\(", source))
+    assert [name for name, _, spilled in variants if int(spilled) > 8] == []
 
 
 @pytest.mark.parametrize("layout", ["dense", "permuted", "sliced"])
