@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any, TypeVar, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -115,12 +115,16 @@ def as_operator(
     torch.library.register_fake(qualified, fake)
     operator = getattr(torch.ops.fgvc_layers, name).default
 
-    def run(x: Tensor, *args: Any) -> Any:
+    def run(*args: Any) -> Any:
         # An eager call skips the dispatcher, which takes as long as a small kernel.
-        return (operator if _is_traced(x) and hides(x, *args) else function)(x, *args)
+        return (operator if _is_intercepted(args) and hides(*args) else function)(*args)
 
     return cast(Function, run)
 
 
-def _is_traced(x: Tensor) -> bool:
-    return torch.compiler.is_compiling() or type(x) is not Tensor or torch._C._len_torch_dispatch_stack() > 0
+def _is_intercepted(args: tuple[Any, ...]) -> bool:
+    """By a compiler, a dispatch mode, a subclass of Tensor, or a batch of gradients, which has no storage."""
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+        return True
+    tensors = [arg for arg in args if isinstance(arg, Tensor)]
+    return not all(type(x) in (Tensor, nn.Parameter) and torch._C._has_storage(x) for x in tensors)

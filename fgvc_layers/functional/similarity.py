@@ -82,8 +82,8 @@ def _per_group(score: Callable[[Tensor], Tensor], tokens: Tensor) -> Tensor:
 
 
 def _centred(tokens: Tensor, in_place: bool) -> Tensor:
-    subtract = Tensor.sub_ if in_place else Tensor.sub
-    return subtract(tokens, tokens.sum(1, keepdim=True), alpha=1 / max(tokens.shape[1], 1))
+    mean = tokens.mean(1, keepdim=True)
+    return tokens.sub_(mean) if in_place else tokens - mean
 
 
 def _squared_norms(tokens: Tensor, in_place: bool = False) -> Tensor:
@@ -122,7 +122,7 @@ def cosine_scores(tokens: Tensor) -> Tensor:
 def distance_scores(tokens: Tensor) -> Tensor:
     is_copied = tokens.dtype != working_dtype(tokens)
     to_mean = _per_group(lambda group: _squared_norms(_centred(group, is_copied), in_place=True), tokens)
-    return to_mean.add_(to_mean.sum(1, keepdim=True), alpha=1 / max(tokens.shape[1], 1))
+    return to_mean.add_(to_mean.mean(1, keepdim=True))
 
 
 @with_kernel("pairs", _fits_registers)

@@ -127,18 +127,18 @@ def test_compiles_as_one_graph(layer, x):
     torch.testing.assert_close(layer.state_dict(), eager.state_dict())
 
 
-def test_compiles_with_dynamic_shapes_in_either_mode(layer, x):
+@pytest.fixture(params=["pytorch", "triton"])
+def path(request):
+    if request.param == "triton":
+        request.getfixturevalue("launches")
+
+
+def test_compiles_with_dynamic_shapes_in_either_mode(path, layer, x):
     torch.compiler.reset()
     compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
     for training, images in [(True, x), (True, x[:4]), (False, laid_out(x, "permuted"))]:
         layer.train(training)
         assert_same(output_and_gradient(compiled, images), output_and_gradient(layer, images))
-
-
-@pytest.fixture(params=["pytorch", "triton"])
-def path(request):
-    if request.param == "triton":
-        request.getfixturevalue("launches")
 
 
 @pytest.mark.filterwarnings("error:.*batching rule")
@@ -162,6 +162,13 @@ def test_every_way_to_differentiate_agrees(path, layer, x, training):
         by_duals = forward_ad.unpack_dual(loss(forward_ad.make_dual(x, tangent))).tangent
     for slope in (by_duals, torch.func.jvp(loss, (x,), (tangent,))[1]):
         assert slope.item() == pytest.approx((gradient * tangent).sum().item(), rel=2e-3, abs=1e-3)
+
+
+def test_a_batch_of_gradients_at_once(path, layer, x):
+    output = layer(x.requires_grad_())
+    grads = torch.randn(2, *output.shape, device=x.device)
+    expected = [torch.autograd.grad(output, x, grad, retain_graph=True)[0] for grad in grads]
+    assert_near(torch.autograd.grad(output, x, grads, is_grads_batched=True)[0], torch.stack(expected), 1e-5)
 
 
 @pytest.mark.filterwarnings("error:.*batching rule")
