@@ -27,7 +27,7 @@ from fgvc_layers.models import (
 )
 from fgvc_layers.training import MAPLoss, PredictStep, TrainStep, progressive_step
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 __all__ = [
     "FFA",
