@@ -117,7 +117,7 @@ def as_operator(
 
     def run(*args: Any) -> Any:
         # An eager call skips the dispatcher, which takes as long as a small kernel.
-        return (operator if _is_intercepted(args) and hides(*args) else function)(*args)
+        return (operator if hides(*args) and _is_intercepted(args) else function)(*args)
 
     return cast(Function, run)
 

@@ -128,11 +128,9 @@ def distance_scores(tokens: Tensor) -> Tensor:
 @with_kernel("pairs", _fits_registers)
 def l2_scores(tokens: Tensor, floor: float, norm_scale: float) -> Tensor:
     clamp = Tensor.clamp if needs_plain_operations() else Tensor.clamp_  # `vmap` has no rule for the faster
-    count = tokens.shape[1]
-    side = math.ceil(count / math.ceil(count / _L2_TILE)) if count else 1
-
+    count, side = tokens.shape[1], _tile_side(*tokens.shape[1:])
     convolves = is_eager_cpu(tokens) and 2 * side > _L2_TILE  # a small product does not repay the set-up
-    products = _products_by_convolution if convolves else lambda first, second: first @ second.mT
+    subtract_products = _subtract_by_convolution if convolves else _subtract_by_matmul
     norm_scale = norm_scale**2 if convolves else norm_scale  # its one long sum rounds twice as far
 
     def score(group: Tensor) -> Tensor:
@@ -148,7 +146,7 @@ def l2_scores(tokens: Tensor, floor: float, norm_scale: float) -> Tensor:
         # Distance is symmetric, so each pair of tiles serves both its rows and its columns.
         for (i, rows), (j, columns) in combinations_with_replacement(enumerate(spans), 2):
             pairs = norms[:, rows, None] + norms[:, None, columns]
-            pairs = clamp(pairs.sub_(products(group[:, rows], group[:, columns])), min=least).rsqrt_()
+            pairs = clamp(subtract_products(pairs, group[:, rows], group[:, columns]), min=least).rsqrt_()
             if i == j:
                 pairs = _without_diagonal(pairs)
             else:
@@ -159,13 +157,22 @@ def l2_scores(tokens: Tensor, floor: float, norm_scale: float) -> Tensor:
     return _per_group(score, tokens)
 
 
-def _products_by_convolution(first: Tensor, second: Tensor) -> Tensor:
-    """`first @ second.mT`. On an AMD CPU, a 1 x 1 convolution takes half of the BLAS library's time."""
-    products = [
-        F.conv2d(as_column(a[None]), b[:, :, None, None])[..., 0].mT
-        for a, b in zip(first, second, strict=True)
-    ]
-    return products[0] if len(products) == 1 else torch.cat(products)
+def _tile_side(count: int, channels: int) -> int:
+    if 128 <= count <= _L2_TILE // 2 and channels >= 256:  # two tiles spare a quarter of a long product
+        return math.ceil(count / 2)
+    return math.ceil(count / math.ceil(count / _L2_TILE)) if count else 1
+
+
+def _subtract_by_matmul(pairs: Tensor, first: Tensor, second: Tensor) -> Tensor:
+    baddbmm = Tensor.baddbmm if needs_plain_operations() else Tensor.baddbmm_
+    return baddbmm(pairs, first, second.mT, alpha=-1)
+
+
+def _subtract_by_convolution(pairs: Tensor, first: Tensor, second: Tensor) -> Tensor:
+    """On an AMD CPU, a 1 x 1 convolution takes half of the time of the BLAS library's product."""
+    for target, a, b in zip(pairs, first, second, strict=True):
+        target -= F.conv2d(as_column(a[None]), b[:, :, None, None])[0, :, :, 0].T
+    return pairs
 
 
 def _without_diagonal(pairs: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ def test_scores_follow_the_definition(device, similarity, batch, count, channels
 
 
 @every_scorer
-@pytest.mark.parametrize("shape", [(1, 1100, 9), (2, 330, 9), (2, 20, 1100)], ids=str)
+@pytest.mark.parametrize("shape", [(1, 1100, 9), (2, 330, 9), (2, 129, 256), (2, 20, 1100)], ids=str)
 def test_scores_span_several_tiles(device, similarity, shape):
     tokens = torch.randn(shape, device=device) + 0.3
     assert_near(discrimination_scores(tokens, similarity), references.scores(tokens, similarity), 1e-4)
