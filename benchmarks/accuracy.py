@@ -10,7 +10,6 @@ import csv
 import logging
 import re
 import tempfile
-import time
 from collections import defaultdict
 from itertools import product
 from pathlib import Path
@@ -77,7 +76,6 @@ def run_trial(data, settings, classes=None, tail=False, hold_out=False):
         run = Path(folder, "run")
         if classes or tail or hold_out:
             rarest = write_subset(data, classes, tail, hold_out, data := Path(folder, "subset.csv"))
-        start = time.time()
         last = train(data, run, **settings)[-1]
         found = {
             "epochs": last["epoch"],
@@ -86,7 +84,6 @@ def run_trial(data, settings, classes=None, tail=False, hold_out=False):
         }
         if first := RunFolder(run).read_checkpoint().start:
             found["frozen"] = first["val_top1"]
-            found["seconds"] = min(path.stat().st_mtime for path in run.glob("[em]*.safetensors")) - start
         if tail:
             recalls = evaluate(run, data).classes
             found["rarest_third"] = mean(recalls[name]["recall"] for name in rarest)
@@ -106,7 +103,7 @@ def page_of(trials):
     ):
         grouped[trial["data"]][trial["row"], trial["epochs"]].append(trial)
     columns = {"frozen": "frozen fit", "top1": "last epoch", "mean_per_class": "mean per class"}
-    columns |= {"rarest_third": "rarest third", "seconds": "seconds to the frozen fit"}
+    columns |= {"rarest_third": "rarest third"}
     for data, rows in grouped.items():
         keys = [key for key in columns if any(key in trial for found in rows.values() for trial in found)]
         body = [
@@ -126,7 +123,6 @@ def main(
     classes: Annotated[int | None, typer.Option(help="Keep only the first classes.")] = None,
     tail: Annotated[bool, typer.Option(help="Cut the training photos to a long tail.")] = False,
     hold_out: Annotated[bool, typer.Option(help="Score a hold-out of the training split, to tune.")] = False,
-    timed: Annotated[bool, typer.Option(help="Record the seconds: nothing else runs meanwhile.")] = False,
     results: Path = RESULTS / "accuracy.jsonl",
 ):
     logging.basicConfig(format="%(message)s")
@@ -138,8 +134,6 @@ def main(
         if not any(key.items() <= trial.items() for trial in read_trials(results)):
             settings = ROWS[row] | {"seed": seed} | ({} if epochs is None else {"epochs": epochs})
             found = key | run_trial(data, settings, classes, tail, hold_out) | {"machine": describe_machine()}
-            if not timed:
-                found.pop("seconds", None)
             append_trial(results, found)
             print(found, flush=True)
     trials = read_trials(results)

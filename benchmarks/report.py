@@ -51,10 +51,8 @@ def cells(forms, columns):
         for f in ("ours", "paper")
         if "peak_bytes" in forms.get(f, {})
     )
-    compiled = forms.get("ours, compile=True")
-    first_call = f"{compiled['first_call']:.0f}" if compiled else "-"
     spread = f"{forms['ours']['spread']:.0%}" if "spread" in forms["ours"] else "-"
-    return [*times, *ratios, spread, peaks, first_call]
+    return [*times, *ratios, spread, peaks]
 
 
 def column_order(form):
@@ -64,16 +62,7 @@ def column_order(form):
 def markdown(tables):
     for name, rows in tables.items():
         columns = sorted({form for forms in rows.values() for form in forms}, key=column_order)
-        header = [
-            "input",
-            *columns,
-            "vs eager",
-            "vs compiled",
-            "vs all",
-            "spread",
-            "peak MiB",
-            "first call, s",
-        ]
+        header = ["input", *columns, "vs eager", "vs compiled", "vs all", "spread", "peak MiB"]
         body = [[row, *cells(forms, columns)] for row, forms in rows.items()]
         filled = [column for column in zip(header, *body, strict=True) if set(column[1:]) != {"-"}]
         header, *body = zip(*filled, strict=True)

@@ -43,7 +43,7 @@ class Timer:
 
     def summary(self):
         low, middle, high = quantiles(self.samples, n=4, method="inclusive")
-        return {"seconds": middle, "spread": (high - low) / middle, "first_call": self.first_call}
+        return {"seconds": middle, "spread": (high - low) / middle}
 
 
 def peak_bytes(function):

@@ -14,6 +14,8 @@ import torch
 from fgvc_layers.models import METHODS
 from fgvc_layers.training import PAPER_RECIPES
 
+_NEEDS_EXTRA = "error: the command line needs {}; install fgvc_layers with its [train] extra"
+
 try:
     from PIL.Image import DecompressionBombWarning
     from typer import Abort, Argument, Option, Typer, TyperException
@@ -21,7 +23,7 @@ try:
     from fgvc_layers import workflow
     from fgvc_layers.workflow.outputs import printable
 except ModuleNotFoundError as error:
-    sys.exit(f"error: the command line needs {error.name}; install fgvc_layers with its [train] extra")
+    sys.exit(_NEEDS_EXTRA.format(error.name))
 
 app = Typer(
     help="Train, run, explain and export fine-grained classifiers.",
@@ -59,6 +61,8 @@ def main() -> None:
         sys.exit(130)
     except torch.OutOfMemoryError:
         sys.exit("error: the GPU ran out of memory; lower --batch-size, or train with --grad-checkpointing")
+    except ModuleNotFoundError as error:  # drawing and exporting import theirs when they start
+        sys.exit(_NEEDS_EXTRA.format(error.name))
     except TyperException as error:
         sys.exit(printable(f"error: {error.format_message()} (see --help)"))
     except (ValueError, TypeError, OSError, FloatingPointError) as error:
