@@ -139,7 +139,6 @@ def l2_scores(tokens: Tensor, floor: float, norm_scale: float) -> Tensor:
         squares = _squared_norms(group)
         # All are halved, to |a|^2 / 2 + |b|^2 / 2 - ab, which spares the products a factor.
         least = (squares.mean(1) * floor**2).clamp(min=1e-30)[:, None, None] / 2
-        # Slices, not `split`: onnxscript 0.6 exports a short last tile with the wrong shape.
         spans = [slice(start, start + side) for start in range(0, max(count, 1), side)]
         norms = squares * (norm_scale / 2)
         sums = [torch.zeros_like(norms[:, span]) for span in spans]
