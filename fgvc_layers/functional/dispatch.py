@@ -88,7 +88,7 @@ def with_kernel(module: str, takes: Callable[..., bool] = lambda *_: True) -> Ca
         def run(x: Tensor, *args: Any) -> Any:
             if not uses_kernel(x) or not takes(x, *args):
                 return pytorch_form(x, *args)
-            with torch.cuda.device(x.get_device()):  # Triton launches on the current device
+            with torch.cuda.device_of(x):  # Triton launches on the current device
                 return getattr(_kernels(module), pytorch_form.__name__)(x, *args)
 
         return cast(Function, run)

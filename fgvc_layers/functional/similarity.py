@@ -137,10 +137,9 @@ def l2_scores(tokens: Tensor, floor: float, norm_scale: float) -> Tensor:
         group = _centred(group, in_place=False)  # or |a|^2 + |b|^2 - 2ab cancels
         group = group.contiguous() if convolves else group
         squares = _squared_norms(group)
-        # All are halved, to |a|^2 / 2 + |b|^2 / 2 - ab, which spares the products a factor.
-        least = (squares.mean(1) * floor**2).clamp(min=1e-30)[:, None, None] / 2
+        least = (squares.mean(1) * floor**2).clamp(min=1e-30)[:, None, None]
         spans = [slice(start, start + side) for start in range(0, max(count, 1), side)]
-        norms = squares * (norm_scale / 2)
+        norms = squares * norm_scale
         sums = [torch.zeros_like(norms[:, span]) for span in spans]
         # Distance is symmetric, so each pair of tiles serves both its rows and its columns.
         for (i, rows), (j, columns) in combinations_with_replacement(enumerate(spans), 2):
@@ -151,7 +150,7 @@ def l2_scores(tokens: Tensor, floor: float, norm_scale: float) -> Tensor:
             else:
                 sums[j] += pairs.sum(1)
             sums[i] += pairs.sum(2)
-        return torch.cat(sums, dim=1) / (-count * math.sqrt(2))
+        return torch.cat(sums, dim=1) / -count
 
     return _per_group(score, tokens)
 
@@ -163,14 +162,15 @@ def _tile_side(count: int, channels: int) -> int:
 
 
 def _subtract_by_matmul(pairs: Tensor, first: Tensor, second: Tensor) -> Tensor:
+    """`pairs - 2 * first @ second.mT`, in place where that is allowed."""
     baddbmm = Tensor.baddbmm if needs_plain_operations() else Tensor.baddbmm_
-    return baddbmm(pairs, first, second.mT, alpha=-1)
+    return baddbmm(pairs, first, second.mT, alpha=-2)
 
 
 def _subtract_by_convolution(pairs: Tensor, first: Tensor, second: Tensor) -> Tensor:
     """On an AMD CPU, a 1 x 1 convolution takes half of the time of the BLAS library's product."""
     for target, a, b in zip(pairs, first, second, strict=True):
-        target -= F.conv2d(as_column(a[None]), b[:, :, None, None])[0, :, :, 0].T
+        target.sub_(F.conv2d(as_column(a[None]), b[:, :, None, None])[0, :, :, 0].T, alpha=2)
     return pairs
 
 
