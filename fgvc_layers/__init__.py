@@ -1,17 +1,13 @@
 """TransIFC and PMG for fine-grained visual classification, as layers and as timm models."""
 
 from fgvc_layers import functional
-from fgvc_layers.layers import (
-    FFA,
-    HSFA,
-    CovariancePool,
-    FeatureFocusingAggregation,
-    FocusCrop,
-    GeMPool,
-    HierarchicalStageAggregation,
-    JigsawShuffle,
-    PMGStageHead,
-)
+from fgvc_layers.layers.covariance_pool import CovariancePool
+from fgvc_layers.layers.ffa import FFA, FeatureFocusingAggregation
+from fgvc_layers.layers.focus_crop import FocusCrop
+from fgvc_layers.layers.gem_pool import GeMPool
+from fgvc_layers.layers.hsfa import HSFA, HierarchicalStageAggregation
+from fgvc_layers.layers.jigsaw_shuffle import JigsawShuffle
+from fgvc_layers.layers.stage_head import PMGStageHead
 from fgvc_layers.models import (
     Backbone,
     Classifier,
@@ -27,7 +23,7 @@ from fgvc_layers.models import (
 )
 from fgvc_layers.training import MAPLoss, PredictStep, TrainStep, progressive_step
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 
 __all__ = [
     "FFA",

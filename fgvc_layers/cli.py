@@ -12,7 +12,6 @@ from typing import Annotated, Any
 import torch
 
 from fgvc_layers.models import METHODS
-from fgvc_layers.training import PAPER_RECIPES
 
 _NEEDS_EXTRA = "error: the command line needs {}; install fgvc_layers with its [train] extra"
 
@@ -22,11 +21,13 @@ try:
 
     from fgvc_layers import workflow
     from fgvc_layers.workflow.outputs import printable
+    from fgvc_layers.workflow.train.settings import recipe_owners
 except ModuleNotFoundError as error:
     sys.exit(_NEEDS_EXTRA.format(error.name))
 
 app = Typer(
     help="Train, run, explain and export fine-grained classifiers.",
+    epilog="Add --traceback to any command to see where an error came from.",
     add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
@@ -56,7 +57,7 @@ def main() -> None:
     # Pillow warns at half its pixel limit, which a phone's photo can reach. The limit itself stays.
     warnings.simplefilter("ignore", DecompressionBombWarning)
     try:
-        sys.exit(app(standalone_mode=False))
+        sys.exit(app([arg for arg in sys.argv[1:] if arg != "--traceback"], standalone_mode=False))
     except Abort:
         sys.exit(130)
     except torch.OutOfMemoryError:
@@ -66,6 +67,8 @@ def main() -> None:
     except TyperException as error:
         sys.exit(printable(f"error: {error.format_message()} (see --help)"))
     except (ValueError, TypeError, OSError, FloatingPointError) as error:
+        if "--traceback" in sys.argv:
+            raise
         sys.exit(printable("error: " + " ".join(line.strip() for line in str(error).split("\n"))))
 
 
@@ -87,7 +90,7 @@ def train(
         int | None, Option(help="The input's side, in pixels. [default: the recipe's]")
     ] = None,
     init: Annotated[Path | None, Option(metavar="RUN", help="Start from this saved model.")] = None,
-    recipe: Annotated[str, Option(help=f"{', '.join(['default', *PAPER_RECIPES])}.")] = "default",
+    recipe: Annotated[str, Option(help=f"{', '.join(['default', *recipe_owners()])}.")] = "default",
     epochs: Annotated[
         int | None, Option(help="0 stops after the frozen fit. [default: the recipe's]")
     ] = None,

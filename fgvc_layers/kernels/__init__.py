@@ -1,1 +1,1 @@
-"""Triton kernels, imported on first use. Each launcher has a PyTorch form of its name in `functional`."""
+"""Triton kernels as custom operators. Each layer imports its own when it first needs it."""

@@ -1,41 +1,17 @@
-"""What the kernels over tokens (B, N, C) share: tile shapes, and 64-bit addressing under any strides."""
-
-import math
+"""What the kernels share: tile shapes, and 64-bit addressing under any strides."""
 
 import triton
 import triton.language as tl
-from torch import Tensor
-
-
-# Triton's own two helpers take a microsecond a call.
-def cdiv(size: int, block: int) -> int:
-    return -(-size // block)
 
 
 def fit(size: int, most: int = 2**31) -> int:
     """The smallest power of two that covers `size`, up to `most`."""
-    return min(1 << (size - 1).bit_length(), most)
-
-
-def tile_shape(tokens: Tensor, elements: int, widest: int) -> tuple[int, int]:
-    """(tokens, channels) of a tile of about `elements`, up to `widest` along the axis adjacent in memory."""
-    _, count, channels = tokens.shape
-    if tokens.stride(1) < tokens.stride(2):
-        block_n = fit(count, widest)
-        return block_n, fit(channels, elements // block_n)
-    block_c = fit(channels, widest)
-    return fit(count, elements // block_c), block_c
-
-
-def shared_multiple(count: int, strides: tuple[int, ...]) -> int:
-    """Where tokens are adjacent in memory, the power of two that every run of them is aligned to."""
-    return math.gcd(16, count, strides[0], strides[2]) if strides[1] == 1 else 1
+    return min(triton.next_power_of_2(size), most)
 
 
 @triton.jit
-def multiples(count, stride_b, stride_c, OF: tl.constexpr):
-    """The same numbers, with their divisor shown, for wide loads. Triton itself notes no divisor but 16."""
-    return count // OF * OF, stride_b // OF * OF, stride_c // OF * OF
+def empty_kernel():
+    pass
 
 
 @triton.jit

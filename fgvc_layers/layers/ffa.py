@@ -1,32 +1,45 @@
-"""TransIFC's token selection."""
+"""TransIFC's token selection: score how unlike the rest each token is, and keep the top k."""
 
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
-from fgvc_layers.functional import Selection
-from fgvc_layers.functional.checks import check_choice, check_count
-from fgvc_layers.functional.layout import as_tokens, check_layout
-from fgvc_layers.functional.selection import keep_tokens
-from fgvc_layers.functional.similarity import SIMILARITIES
+from fgvc_layers.layers.checks import check_choice, check_count, check_tensor
+from fgvc_layers.layers.dispatch import is_eager_cpu, use_triton
+from fgvc_layers.layers.layout import as_tokens, check_layout, without_autocast, working_dtype
 
 fx.wrap("as_tokens")
-fx.wrap("keep_tokens")
+
+_CACHED_ELEMENTS = 2**20  # this many floats, with their temporaries, stay in a CPU's cache
+_KERNEL_CHANNELS = 8192  # the kernel holds a whole token in registers
+_L2_ROWS = 256
+_L2_FLOOR = 1e-4  # the least distance, as a share of the tokens' RMS distance from their mean
+
+
+class Selection(NamedTuple):
+    """The kept tokens (B, k, C), best first; their indices (B, k); and every token's score (B, N)."""
+
+    tokens: Tensor
+    indices: Tensor
+    scores: Tensor
 
 
 class FeatureFocusingAggregation(nn.Module):
     """Keep the `k` tokens least like the rest (TransIFC, Liu et al. 2023). Has no parameters.
 
-    Takes tokens (B, N, C), or a 4-D map laid out as `input_fmt` and read row by row.
+    Takes tokens (B, N, C), or a 4-D map laid out as `input_fmt` and read row by row. An optional
+    boolean `mask`, (B, N) over the patches or (B, H, W), is True for real tokens and False for padding.
 
     Args:
         k: How many tokens to keep.
         similarity: "cosine" and "l2" are the paper's. Prefer "distance": it picks nearly what "l2"
-            picks in linear time, while "cosine" ignores a token's strength and so tends to pick
-            faint background.
+            picks in linear time, while "cosine" ignores a token's norm and tends to pick background.
         reduce: "none" returns (B, k, C), best first; "mean" (B, C); "flatten" (B, k * C).
         num_prefix_tokens: Class and register tokens to drop from the front of (B, N, C).
         input_fmt: "NCHW" or "NHWC". It is never guessed, since H, W and C can be equal.
 
-    >>> import torch
     >>> FFA(k=8, similarity="distance")(torch.randn(2, 64, 14, 14)).shape
     torch.Size([2, 8, 64])
     """
@@ -40,24 +53,21 @@ class FeatureFocusingAggregation(nn.Module):
         input_fmt: str = "NCHW",
     ) -> None:
         super().__init__()
-        check_choice("similarity", similarity, SIMILARITIES)
+        check_choice("similarity", similarity, SCORERS)
         check_choice("reduce", reduce, ("none", "mean", "flatten"))
-        self.k = check_count("k", k)
-        self.similarity = similarity
-        self.reduce = reduce
+        self.k, self.similarity, self.reduce = check_count("k", k), similarity, reduce
         self.num_prefix_tokens, self.input_fmt = check_layout(num_prefix_tokens, input_fmt)
 
-    def select(self, x: Tensor) -> Selection:
+    def select(self, x: Tensor, mask: Tensor | None = None) -> Selection:
         """Return the kept tokens, their indices and all scores. Both count patch tokens only."""
-        kept = self._keep(as_tokens(x, self.num_prefix_tokens, self.input_fmt), mean=False)
-        return Selection(kept[0], kept[1], kept[2])
+        tokens = as_tokens(x, self.num_prefix_tokens, self.input_fmt)
+        return select_tokens(tokens, self.k, self.similarity, _flatten_mask(mask, x, self.input_fmt))
 
-    def forward(self, x: Tensor) -> Tensor:
-        kept = self._keep(as_tokens(x, self.num_prefix_tokens, self.input_fmt), self.reduce == "mean")[0]
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        kept = self.select(x, mask).tokens
+        if self.reduce == "mean":
+            return _mean_of_real(kept, mask)
         return kept.flatten(1) if self.reduce == "flatten" else kept
-
-    def _keep(self, tokens: Tensor, mean: bool) -> tuple[Tensor, Tensor, Tensor]:
-        return keep_tokens(tokens, self.k, self.similarity, mean)
 
     def extra_repr(self) -> str:
         return (
@@ -67,3 +77,135 @@ class FeatureFocusingAggregation(nn.Module):
 
 
 FFA = FeatureFocusingAggregation
+
+
+@fx.wrap
+def select_tokens(
+    tokens: Tensor, k: int, similarity: str = "cosine", mask: Tensor | None = None
+) -> Selection:
+    """Keep the `k` tokens of (B, N, C) with the highest `discrimination_scores`.
+
+    The kept tokens are exact copies and carry the gradient. Padding is kept, as zeros, only where
+    fewer than k tokens are real. A NaN or infinity in a real token turns its sample's tokens to NaN.
+
+    >>> select_tokens(torch.tensor([[[1.0, 0], [2, 0], [0, 1], [3, 0]]]), k=1).indices
+    tensor([[2]])
+    """
+    _check(tokens, similarity, mask)
+    _, count, channels = tokens.shape
+    if check_count("k", k) > count:
+        raise ValueError(
+            f"k must not exceed the {count} tokens of an input {tuple(tokens.shape)} read as "
+            f"(B, N, C), got k={k}; lower k, or use a larger image or an earlier stage"
+        )
+    if use_triton(tokens) and similarity != "l2" and mask is None and channels <= _KERNEL_CHANNELS:
+        from fgvc_layers.kernels.score_topk import score_topk
+
+        scores, indices = score_topk(tokens.detach(), k, similarity == "cosine")
+    else:
+        scores = discrimination_scores(tokens, similarity, mask)
+        indices = scores.topk(k).indices
+    kept = tokens.gather(1, indices[:, :, None].expand(-1, -1, channels))
+    if mask is not None:
+        kept = kept.where(mask.gather(1, indices)[:, :, None], 0)
+    # Otherwise a NaN in a token that was not kept would go unnoticed.
+    one_or_nan = torch.where((scores < torch.inf).all(1), 1.0, torch.nan)
+    return Selection(kept.mul_(one_or_nan[:, None, None].to(kept.dtype)), indices, scores)
+
+
+def discrimination_scores(tokens: Tensor, similarity: str = "cosine", mask: Tensor | None = None) -> Tensor:
+    """Score tokens (B, N, C) by `-sum_j Sim(i, j) / N`: (B, N), highest for the most distinct.
+
+    The paper prints `1 / sum_j Sim(i, j)`. The order is the same while the sums are positive, and
+    this formula stays right when they are not. Scores are float32 (float64 for float64 tokens)
+    whatever autocast says, and carry no gradient. Tokens that `mask` (B, N) marks False score -inf.
+
+    >>> discrimination_scores(torch.tensor([[[1.0, 0], [2, 0], [3, 0], [0, 1]]]))
+    tensor([[-0.7500, -0.7500, -0.7500, -0.2500]])
+    """
+    _check(tokens, similarity, mask)
+    tokens, dtype = tokens.detach(), working_dtype(tokens)
+    # A token's weight in the average over j: 1 / N, or 0 for padding.
+    if mask is None:
+        weights = tokens.new_ones(tokens.shape[:2], dtype=dtype) / tokens.shape[1]
+    else:
+        tokens, weights = tokens.where(mask[:, :, None], 0), F.normalize(mask.to(dtype), p=1)
+    groups = [(tokens, weights)]
+    if is_eager_cpu(tokens) and tokens.numel() > _CACHED_ELEMENTS:
+        # A few samples at a time, so that each pass after the first reads from the cache.
+        size = max(_CACHED_ELEMENTS // tokens[0].numel(), 1)
+        groups = list(zip(tokens.split(size), weights.split(size), strict=True))
+    with without_autocast(tokens):
+        scores = torch.cat([SCORERS[similarity](x.to(dtype), w) for x, w in groups])
+    return scores if mask is None else scores.where(mask, -torch.inf)
+
+
+def _cosine(x: Tensor, weights: Tensor) -> Tensor:
+    """For unit tokens u, the mean of cos(i, j) over j is the dot product of u_i with the mean u."""
+    squares = _squared_norms(x)
+    # 0 for a zero token, and NaN for a norm that overflowed.
+    inverse_norms = squares.sqrt() / squares.clamp(min=torch.finfo(x.dtype).tiny)
+    mean_unit = (weights * inverse_norms)[:, None] @ x
+    return -(mean_unit @ x.mT)[:, 0] * inverse_norms
+
+
+def _distance(x: Tensor, weights: Tensor) -> Tensor:
+    """The mean of |x_i - x_j|^2 over j is the squared distance to the mean token, plus the variance."""
+    squares = _squared_norms(x - weights[:, None] @ x)
+    return squares + (weights * squares).sum(1, keepdim=True)
+
+
+def _l2(x: Tensor, weights: Tensor) -> Tensor:
+    """1 / distance needs every pair. A strip of rows at a time keeps the memory linear."""
+    x = x - weights[:, None] @ x  # or |a|^2 + |b|^2 - 2ab would cancel
+    squares = _squared_norms(x)
+    floor = (_L2_FLOOR**2 * (weights * squares).sum(1)).clamp(min=1e-30)[:, None, None]
+    # Taking off more than the rounding error puts exact duplicates on the floor.
+    squares = squares * (1 - 8 * torch.finfo(x.dtype).eps)
+    sums = torch.zeros_like(squares)
+    for start in range(0, x.shape[1], _L2_ROWS):
+        # Distance is symmetric, so a strip starts at the diagonal, and serves its columns too.
+        rows, columns, end = slice(start, start + _L2_ROWS), slice(start, None), start + _L2_ROWS
+        pairs = torch.baddbmm(squares[:, None, columns], x[:, rows], x[:, columns].mT, alpha=-2)
+        inverse = pairs.add_(squares[:, rows, None]).clamp_min_(floor).rsqrt_()
+        inverse.diagonal(dim1=1, dim2=2).mul_(0)
+        sums[:, rows] += (weights[:, None, columns] @ inverse.mT)[:, 0]
+        sums[:, end:] += (weights[:, None, rows] @ inverse[:, :, _L2_ROWS:])[:, 0]
+    return -sums
+
+
+SCORERS = {"cosine": _cosine, "l2": _l2, "distance": _distance}
+
+
+def _squared_norms(x: Tensor) -> Tensor:
+    # On a CPU, vector_norm is fast only where the channels are adjacent in memory.
+    return torch.linalg.vector_norm(x, dim=2).square() if x.stride(2) == 1 else (x * x).sum(2)
+
+
+def _check(tokens: Tensor, similarity: str, mask: Tensor | None) -> None:
+    check_tensor("tokens", tokens, "(B, N, C)")
+    check_choice("similarity", similarity, SCORERS)
+    if mask is None:
+        return
+    if not isinstance(mask, Tensor) or mask.dtype != torch.bool:
+        found = getattr(mask, "dtype", type(mask).__name__)
+        raise TypeError(f"mask must be a bool tensor, True for real tokens, got {found}; use .bool()")
+    if mask.shape != tokens.shape[:2]:
+        raise ValueError(
+            f"mask must be (B, N) = {tuple(tokens.shape[:2])}, or a map's (B, H, W), "
+            f"got {tuple(mask.shape)}; give one entry a patch, and none for prefix tokens"
+        )
+
+
+@fx.wrap
+def _flatten_mask(mask: Tensor | None, x: Tensor, input_fmt: str) -> Tensor | None:
+    grid = x.shape[2:] if input_fmt == "NCHW" else x.shape[1:3]
+    return mask.flatten(1) if isinstance(mask, Tensor) and x.ndim == 4 and mask.shape[1:] == grid else mask
+
+
+@fx.wrap
+def _mean_of_real(kept: Tensor, mask: Tensor | None) -> Tensor:
+    if mask is None:
+        return kept.mean(1)
+    real = mask.flatten(1).sum(1, keepdim=True).clamp(1, kept.shape[1])
+    return (kept.sum(1, dtype=working_dtype(kept)) / real).to(kept.dtype)

@@ -5,11 +5,9 @@ import math
 import torch
 from torch import Tensor, fx, nn
 
-from fgvc_layers.functional.layout import as_tokens, check_layout
-from fgvc_layers.functional.pooling import generalised_mean
+from fgvc_layers.layers.layout import as_tokens, check_layout, working_dtype
 
 fx.wrap("as_tokens")
-fx.wrap("generalised_mean")
 
 
 class GeMPool(nn.Module):
@@ -32,7 +30,15 @@ class GeMPool(nn.Module):
         self.p = nn.Parameter(torch.tensor(float(p)))
 
     def forward(self, x: Tensor) -> Tensor:
-        return generalised_mean(as_tokens(x, self.num_prefix_tokens, self.input_fmt), self.p)
+        return _generalised_mean(as_tokens(x, self.num_prefix_tokens, self.input_fmt), self.p)
 
     def extra_repr(self) -> str:
         return f"num_prefix_tokens={self.num_prefix_tokens}, input_fmt={self.input_fmt!r}"
+
+
+@fx.wrap
+def _generalised_mean(tokens: Tensor, p: Tensor) -> Tensor:
+    floored = tokens.to(working_dtype(tokens)).clamp(min=1e-6)
+    largest = floored.detach().amax(1, keepdim=True)  # factored out, so that no power overflows
+    powers = (floored.div_(largest).log2_() * p).exp2_()  # twice as fast as `pow` on a CPU
+    return (powers.mean(1).pow(1 / p.to(powers.dtype)) * largest.squeeze(1)).to(tokens.dtype)

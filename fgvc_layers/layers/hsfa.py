@@ -4,11 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
-from fgvc_layers.functional.checks import check_choice, check_pair
-from fgvc_layers.functional.layout import as_map, as_tokens, check_layout, without_prefix
-from fgvc_layers.functional.pooling import adaptive_pool, global_pool
+from fgvc_layers.layers.checks import check_pair
+from fgvc_layers.layers.dispatch import is_exporting
+from fgvc_layers.layers.layout import as_map, as_tokens, check_layout, global_max, without_prefix
 
 Pool = str | nn.Module
 Stages = Sequence[Tensor] | Mapping[str, Tensor]
@@ -85,22 +86,32 @@ def _aggregate(
 
 
 class _NamedPool(nn.Module):
-    """A "max" or "avg", which unlike other pools is handed a map as it is."""
+    """Max or average pooling of tokens, or of a map to a grid of `size`."""
 
     def __init__(self, kind: str, size: tuple[int, int], input_fmt: str) -> None:
         super().__init__()
-        check_choice("pool, unless a module,", kind, ("max", "avg"))
+        if kind not in ("max", "avg"):
+            raise ValueError(f"pool must be a module or one of 'max', 'avg', got {kind!r}")
         self.kind, self.size, self.input_fmt = kind, size, input_fmt
 
     def forward(self, stage: Tensor) -> Tensor:
-        if self.size == (1, 1):
-            return global_pool(stage, self.kind, self.input_fmt)
-        if stage.ndim == 3:
+        if stage.ndim == 3 and self.size != (1, 1):
             raise ValueError(
                 f"output_size={self.size} needs 4-D maps, got tokens {tuple(stage.shape)}; "
                 "reshape them to a map, or use output_size=1"
             )
-        return adaptive_pool(as_map(stage, 0, self.input_fmt), self.kind, self.size)
+        x = stage[:, :, None].movedim(3, 1) if stage.ndim == 3 else as_map(stage, 0, self.input_fmt)
+        if self.size == (1, 1):
+            return global_max(x) if self.kind == "max" else x.mean((2, 3))
+        if not is_exporting():
+            return (F.adaptive_max_pool2d if self.kind == "max" else F.adaptive_avg_pool2d)(x, self.size)
+        # ONNX has no adaptive pooling for sizes that do not divide, so spell the windows out.
+        reduce = torch.amax if self.kind == "max" else torch.mean
+        for dim, cells in zip((2, 3), self.size, strict=True):
+            side = x.shape[dim]
+            bounds = [(i * side // cells, ((i + 1) * side + cells - 1) // cells) for i in range(cells)]
+            x = torch.stack([reduce(x.narrow(dim, start, end - start), dim) for start, end in bounds], dim)
+        return x
 
     def extra_repr(self) -> str:
         return repr(self.kind)

@@ -1,23 +1,23 @@
-"""PMG's jigsaw generator."""
+"""PMG's jigsaw: cut an image into tiles, and rearrange them."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from einops import rearrange
 from torch import Tensor, fx, nn
 from torchvision import tv_tensors
 
-from fgvc_layers.functional.checks import check_fraction, check_pair
-from fgvc_layers.functional.tiles import check_grid, draw_permutations, rearrange_tiles
+from fgvc_layers.layers.checks import check_fraction, check_pair, check_tensor
+from fgvc_layers.layers.dispatch import is_eager_cpu, use_triton
 
 
 class JigsawShuffle(nn.Module):
     """Cut images (B, C, H, W) or (C, H, W) into tiles and rearrange them (PMG, Du et al. 2020).
 
-    The identity in eval mode. Takes any dtype, keeps the memory format, and is differentiable.
-    Where a side does not divide, the rim (fewer than `grid` pixels) stays in place. Unlike the
-    authors' code, it draws uniformly, for each sample, from torch's generator on the images' device.
-    Labels after the images pass through, as torchvision's `v2.Compose` expects.
+    The identity in eval mode. Unlike the authors' code, it draws a uniform permutation for each
+    sample, from torch's generator on the images' device. `jigsaw` then applies it. Labels after
+    the images pass through, as torchvision's `v2.Compose` expects.
 
     Args:
         grid: Tiles a side, or (rows, columns).
@@ -30,8 +30,7 @@ class JigsawShuffle(nn.Module):
 
     def __init__(self, grid: int | Sequence[int], p: float = 1.0, same_on_batch: bool = False) -> None:
         super().__init__()
-        self.grid = check_pair("grid", grid)
-        self.p = check_fraction("p", p)
+        self.grid, self.p = check_pair("grid", grid), check_fraction("p", p)
         self.same_on_batch = same_on_batch
 
     def forward(self, images: Tensor, *labels: Any) -> Any:
@@ -48,19 +47,94 @@ def _shuffle(
     if spatial := [type(label).__name__ for label in labels if isinstance(label, tv_tensors.TVTensor)]:
         raise TypeError(f"only the first argument is shuffled, got a {spatial[0]} too; leave it out")
     if training:
-        rows, columns = check_grid(images, grid)
-        permutation = _draw(images.shape[:-3], rows * columns, p, same_on_batch, images.device)
-        shuffled = rearrange_tiles(images, permutation, rows, columns)
-        images = (
-            tv_tensors.wrap(shuffled, like=images) if isinstance(images, tv_tensors.TVTensor) else shuffled
-        )
+        rows, columns = _check_grid(images, grid)
+        batch, tiles, device = images.shape[:-3], rows * columns, images.device
+        draws = () if same_on_batch else batch
+        permutation = torch.rand(*draws, tiles, device=device, dtype=torch.float32).argsort()
+        if p < 1:
+            is_shuffled = torch.rand(*draws, 1, device=device, dtype=torch.float32) < p
+            permutation = permutation.where(is_shuffled, torch.arange(tiles, device=device))
+        moved = _rearrange_tiles(images, permutation.expand(*batch, tiles), rows, columns)
+        images = tv_tensors.wrap(moved, like=images) if isinstance(images, tv_tensors.TVTensor) else moved
     return (images, *labels) if labels else images
 
 
-def _draw(batch: Sequence[int], tiles: int, p: float, same_on_batch: bool, device: torch.device) -> Tensor:
-    draws = () if same_on_batch else batch
-    permutation = draw_permutations((*draws, tiles), device)
-    if p < 1:
-        is_shuffled = torch.rand(*draws, 1, device=device, dtype=torch.float32) < p
-        permutation = torch.where(is_shuffled, permutation, torch.arange(tiles, device=device))
-    return permutation.expand(*batch, tiles) if same_on_batch else permutation
+def jigsaw(images: Tensor, grid: int | Sequence[int], permutation: Tensor) -> Tensor:
+    """Rearrange the tiles of images (B, C, H, W): output tile t is input tile `permutation[b, t]`.
+
+    Tiles are counted row by row. Where a side does not divide by the grid, the largest centred
+    region that does is shuffled and the border stays in place. Takes any dtype, keeps the memory
+    format, and is differentiable. One image (C, H, W) takes a permutation (T,).
+
+    A CPU checks that each row is a permutation. A GPU or a compiled graph would have to stop for
+    that, and clamps the values into range instead.
+
+    >>> jigsaw(torch.arange(4).view(1, 2, 2), 2, torch.tensor([3, 0, 1, 2])).tolist()
+    [[[3, 0], [1, 2]]]
+    """
+    rows, columns = _check_grid(images, grid)
+    check_tensor("permutation", permutation, "(B, T)", "(T)", floating=False)
+    if permutation.shape != (expected := (*images.shape[:-3], rows * columns)):
+        raise ValueError(
+            f"permutation must have shape {expected}, a tile number for each of the {rows} x {columns} "
+            f"tiles of each image, got {tuple(permutation.shape)}"
+        )
+    if permutation.is_floating_point() or permutation.is_complex() or permutation.dtype == torch.bool:
+        raise TypeError(f"permutation must hold integers, got {permutation.dtype}; convert it with .long()")
+    permutation = permutation.to(images.device, torch.int64)
+    if is_eager_cpu(permutation):
+        wrong = (permutation.sort().values != torch.arange(rows * columns)).any(-1)
+        if wrong.any():
+            raise ValueError(
+                f"each row of permutation must hold the numbers 0 to {rows * columns - 1} once each, "
+                f"got {permutation[wrong][0].tolist()}"
+            )
+    return _rearrange_tiles(images, permutation, rows, columns)
+
+
+def _rearrange_tiles(images: Tensor, permutation: Tensor, rows: int, columns: int) -> Tensor:
+    if images.ndim == 3:
+        return _rearrange_tiles(images[None], permutation[None], rows, columns)[0]
+    _, channels, height, width = images.shape
+    # Work on planes (B, P, H, W) in memory order: a channels-last image is one plane of longer rows.
+    packed = channels if images.stride(1) == 1 and not images.is_contiguous() else 1
+    planes = rearrange(images, "b (p c) h w -> b p h (w c)", c=packed)
+    top, left = height % rows // 2, width % columns // 2 * packed
+    geometry = (rows, columns, top, left, height // rows, width // columns * packed)
+    if use_triton(planes):
+        from fgvc_layers.kernels.jigsaw import move_tiles
+
+        moved = move_tiles(planes, permutation, *geometry)
+    else:
+        moved = _gather_strips(planes, permutation, *geometry)
+    return rearrange(moved, "b p h (w c) -> b (p c) h w", c=packed)
+
+
+def _gather_strips(
+    planes: Tensor, permutation: Tensor, rows: int, columns: int, top: int, left: int, height: int, width: int
+) -> Tensor:
+    """A strip is one pixel row of one `height` x `width` tile. One gather moves them all."""
+    inside = (..., slice(top, top + rows * height), slice(left, left + columns * width))
+    tiled = planes[inside]
+    strips = rearrange(tiled, "b p (y h) (x w) -> (b p y h x) w", y=rows, x=columns)
+    tile = rearrange(permutation.clamp(0, rows * columns - 1), "b (y x) -> b 1 y 1 x", y=rows)
+    # The index of each strip of the top left tile, plus the offset of the tile to read.
+    first = torch.arange(strips.shape[0], device=planes.device).view(*planes.shape[:2], rows, height, columns)
+    sources = first[:, :, :1, :, :1] + (tile // columns * height * columns + tile % columns)
+    moved = strips.index_select(0, sources.flatten()).view(tiled.shape)
+    if tiled.shape == planes.shape:
+        return moved
+    bordered = moved.new_empty(planes.shape).copy_(planes)
+    bordered[inside] = moved
+    return bordered
+
+
+def _check_grid(images: Tensor, grid: int | Sequence[int]) -> tuple[int, int]:
+    check_tensor("images", images, "(B, C, H, W)", "(C, H, W)", floating=False)
+    rows, columns = check_pair("grid", grid)
+    if rows > images.shape[-2] or columns > images.shape[-1]:
+        raise ValueError(
+            f"grid must not exceed the image's {images.shape[-2]} x {images.shape[-1]} pixels, got "
+            f"{rows} x {columns}; use a coarser grid, and images laid out as (B, C, H, W)"
+        )
+    return rows, columns

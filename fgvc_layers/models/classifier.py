@@ -4,17 +4,19 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
+from timm.models import group_parameters
 from torch import Tensor, nn
 
-from fgvc_layers.functional.checks import check_count, check_fraction
+from fgvc_layers.layers.checks import check_count, check_fraction
 from fgvc_layers.models.backbone import Backbone
+from fgvc_layers.models.probe import recording
 
 NET_PREFIX = "backbone.net."
 
 Criterion = Callable[[Tensor, Tensor], Tensor]
-Model = TypeVar("Model", bound="Classifier")
+Forward = Callable[..., Any]
 
 
 class Classifier(nn.Module, ABC):
@@ -23,9 +25,8 @@ class Classifier(nn.Module, ABC):
     A method needs only `forward_features`; docs/extending.md has a whole one.
 
     Args:
-        num_features: The width of `forward_features`. Given here, it gets a linear classifier, `fc`.
-            A model with heads of its own sets the attribute, and overrides `forward_head`,
-            `get_classifier` and `replace_classifier`.
+        num_features: The width of `forward_features`. Given here, `replace_classifier` builds the
+            classifier at once. A model that builds its heads later sets the attribute itself.
         drop_rate: Dropout on the features, in `drop`.
         img_size: The model's input, where that is not the backbone's.
 
@@ -51,29 +52,24 @@ class Classifier(nn.Module, ABC):
         img_size: Sequence[int] | None = None,
     ) -> None:
         super().__init__()
-        self.backbone, self.given = backbone, backbone.given
+        self.backbone, self.fixed = backbone, backbone.fixed
         self.num_classes = check_count("num_classes", num_classes, minimum=0)
         self.input_size = (backbone.input_size[0], *(img_size or backbone.input_size[1:]))
         first_conv = backbone.source_cfg["first_conv"] or []
+        first_convs = [first_conv] if isinstance(first_conv, str) else first_conv
+        args = {**backbone.args, "img_size": list(self.input_size[1:]), "num_classes": self.num_classes}
         self.pretrained_cfg: dict[str, Any] = {
             **backbone.data_config(),
             "input_size": self.input_size,
             "num_classes": self.num_classes,
             "fixed_input_size": backbone.fixed_input_size,
-            "first_conv": [
-                NET_PREFIX + n for n in ([first_conv] if isinstance(first_conv, str) else first_conv)
-            ],
-            # Here, so that they survive timm's own ways of saving too.
-            "factory_args": {
-                **backbone.args,
-                "img_size": list(self.input_size[1:]),
-                "num_classes": self.num_classes,
-            },
+            "first_conv": [NET_PREFIX + name for name in first_convs],
+            "factory_args": args,  # here, so that they survive timm's own ways of saving too
         }
         self.drop = nn.Dropout(check_fraction("drop_rate", drop_rate))
         if num_features is not None:
             self.num_features = num_features
-            self.fc = self.new_linear(num_features, num_classes)
+            self.replace_classifier(num_classes)
 
     @abstractmethod
     def forward_features(self, images: Tensor) -> Tensor:
@@ -92,21 +88,24 @@ class Classifier(nn.Module, ABC):
 
     def replace_classifier(self, num_classes: int) -> None:
         """Put new layers in the place of `get_classifier`'s."""
-        self.fc = self.new_linear(self.num_features, num_classes)
+        self.fc = new_linear(self.num_features, num_classes, like=self.backbone)
+
+    def classifier_inputs(self, features: Tensor) -> list[Tensor]:
+        """What each of `get_classifier`'s layers reads of `forward_features`' result, in eval mode."""
+        layers = list(self.classifiers().values())
+        if type(self).forward_head is Classifier.forward_head and self.get_classifier() in layers:
+            return [features]
+        with recording(layers, lambda layer, inputs, output: inputs[0]) as calls:  # a head that does not say
+            self.forward_head(features)
+        return [sum(calls[layer]) / len(calls[layer]) for layer in layers]
 
     def losses(
-        self,
-        forward: Callable[..., Any],
-        images: Tensor,
-        labels: Tensor,
-        criterion: Criterion,
-        **options: Any,
+        self, forward: Forward, images: Tensor, labels: Tensor, criterion: Criterion, *, iteration: int = 0
     ) -> Iterator[Tensor]:
         """Yield the loss of each update on one batch. The weights are updated after each.
 
-        Args:
-            forward: This model as its trainer holds it, in DDP perhaps. Call it, and not `self`.
-            options: `iteration`, and the recipe's `schedule` and `jigsaw`.
+        Call `forward`, and not `self`: it is this model as its trainer holds it, in DDP perhaps.
+        An override may take more keywords, which `TrainStep` passes on.
         """
         yield criterion(forward(images), labels)
 
@@ -130,24 +129,6 @@ class Classifier(nn.Module, ABC):
         """The output of `stage_layers()[stage]`, or its gradient, as a map (B, C, H, W)."""
         return self.backbone.as_map(output, stage)
 
-    @classmethod
-    def inside(cls: type[Model], model: nn.Module) -> Model:
-        """Find a model of this class in whatever wraps it: DDP, `torch.compile`, or a user's module."""
-        for module in model.modules() if isinstance(model, nn.Module) else ():
-            if isinstance(module, cls):
-                return module
-        raise TypeError(f"model must be or wrap an fgvc_layers {cls.__name__}, got {type(model).__name__}")
-
-    @property
-    def default_cfg(self) -> dict[str, Any]:
-        """timm's other name for `pretrained_cfg`."""
-        return self.pretrained_cfg
-
-    @property
-    def head_hidden_size(self) -> int:
-        """The width of `forward_head(features, pre_logits=True)`."""
-        return self.num_features
-
     @property
     def factory_args(self) -> dict[str, Any]:
         """The factory's arguments as resolved, which rebuild this model whatever the defaults become."""
@@ -155,8 +136,13 @@ class Classifier(nn.Module, ABC):
 
     def classifiers(self) -> dict[str, nn.Linear]:
         """`get_classifier`'s linear layers, by their names in the model."""
-        layers = set(self.get_classifier().modules())
-        return {name: m for name, m in self.named_modules() if m in layers and isinstance(m, nn.Linear)}
+        names = {module: name for name, module in self.named_modules()}
+        return {names[m]: m for m in self.get_classifier().modules() if isinstance(m, nn.Linear)}
+
+    # The rest is timm's interface, and what optimisers need.
+
+    default_cfg = property(lambda self: self.pretrained_cfg)
+    head_hidden_size = property(lambda self: self.num_features)
 
     def reset_classifier(self, num_classes: int) -> None:
         """Start new last layers for `num_classes` classes, and forget the class names."""
@@ -164,20 +150,6 @@ class Classifier(nn.Module, ABC):
         self.num_classes = self.pretrained_cfg["num_classes"] = self.factory_args["num_classes"] = num_classes
         self.pretrained_cfg["classifier"] = list(self.classifiers())
         self.pretrained_cfg.pop("label_names", None)
-
-    def new_linear(self, in_features: int, num_classes: int) -> nn.Module:
-        """A classifier on this model's device and in its dtype; for no classes, the identity."""
-        return self._placed(nn.Linear(in_features, num_classes) if num_classes else nn.Identity())
-
-    def _placed(self, module: nn.Module) -> Any:
-        return module.to(next(self.backbone.parameters())).train(self.training)
-
-    def _with_last_layer_of(self, fresh: nn.Sequential, classifier: nn.Sequential) -> nn.Sequential:
-        """Keep the hidden layers that `classifier` has learned."""
-        if len(classifier) == 0 or len(fresh) == 0:
-            return self._placed(fresh)
-        classifier[-1] = self._placed(fresh[-1])
-        return classifier
 
     def set_grad_checkpointing(self, enable: bool = True) -> None:
         """Trade time for memory in the backbone, where timm offers it."""
@@ -193,37 +165,47 @@ class Classifier(nn.Module, ABC):
         added = {name for name, _ in self.named_parameters() if _is_added_position(name)}
         return {NET_PREFIX + name for name in listed} | added
 
-    def group_matcher(self, coarse: bool = False) -> dict[str, Any]:
-        """The backbone's groups for timm's layer-wise decay; the new layers fall into the last."""
+    def group_matcher(self, coarse: bool = False) -> Callable[[str], int]:
+        """From a parameter's name to its depth, for timm's layer-wise decay. New layers are the deepest."""
         net = self.backbone.net
         if hasattr(net, "group_matcher"):
-            return _prefixed(net.group_matcher(coarse))
-        # Each child is a group, and so is each entry of a list of blocks.
-        names = (re.match(r".*?\.\d+\.|[^.]+", name) for name, _ in net.named_parameters())
-        groups = dict.fromkeys(name[0] for name in names if name)
-        return _prefixed({"layers": [(re.escape(group), (depth,)) for depth, group in enumerate(groups)]})
+            depths = group_parameters(net, net.group_matcher(coarse), reverse=True)
+        else:  # each child is a group, and so is each entry of a list of blocks
+            groups = {n: re.findall(r".*?\.\d+\.|[^.]+", n)[0] for n, _ in net.named_parameters()}
+            order = list(dict.fromkeys(groups.values()))
+            depths = {name: order.index(group) for name, group in groups.items()}
+        by_name = {NET_PREFIX + name: depth for name, depth in depths.items()}
+        return lambda name: by_name.get(name, len(by_name))
 
     def parameter_groups(self, backbone_lr: float, head_lr: float) -> list[dict[str, Any]]:
         """Two groups for an optimiser: the pretrained backbone, then the new layers."""
-        backbone: list[nn.Parameter] = []
-        new: list[nn.Parameter] = []
+        groups: list[dict[str, Any]] = [{"params": [], "lr": backbone_lr}, {"params": [], "lr": head_lr}]
         for name, parameter in self.named_parameters():
-            (backbone if name.startswith(NET_PREFIX) and not _is_added_position(name) else new).append(
-                parameter
-            )
-        return [{"params": backbone, "lr": backbone_lr}, {"params": new, "lr": head_lr}]
+            groups[not name.startswith(NET_PREFIX) or _is_added_position(name)]["params"].append(parameter)
+        return groups
 
 
 def _is_added_position(name: str) -> bool:
     return name.endswith(".added_position")
 
 
-def _prefixed(matcher: Any) -> Any:
-    """Move timm's nested (regex, ordinal) patterns under the backbone's prefix."""
-    if isinstance(matcher, dict):
-        return {group: _prefixed(patterns) for group, patterns in matcher.items()}
-    if isinstance(matcher, str):
-        return (
-            r"^backbone\.net\.(?:" + matcher.removeprefix("^").replace("|^", "|").replace("(?:^", "(?:") + ")"
-        )
-    return [(_prefixed(pattern), ordinal) for pattern, ordinal in matcher]
+def unwrap(model: nn.Module) -> Classifier:
+    """Find our model in whatever wraps it: DDP, `torch.compile`, or a user's module."""
+    for module in model.modules() if isinstance(model, nn.Module) else ():
+        if isinstance(module, Classifier):
+            return module
+    raise TypeError(f"model must be or wrap an fgvc_layers Classifier, got {type(model).__name__}")
+
+
+def new_linear(in_features: int, num_classes: int, like: nn.Module) -> nn.Module:
+    """A classifier with the device, dtype and mode of `like`; for no classes, the identity."""
+    layer = nn.Linear(in_features, num_classes) if num_classes else nn.Identity()
+    return layer.to(next(like.parameters())).train(like.training)
+
+
+def renewed(head: nn.Sequential, fresh: nn.Sequential, like: nn.Module) -> nn.Sequential:
+    """`fresh`, with the hidden layers that `head` has learned, where both have any."""
+    fresh.to(next(like.parameters())).train(like.training)
+    for index in range(min(len(head), len(fresh)) - 1):
+        fresh[index] = head[index]
+    return fresh

@@ -1,4 +1,4 @@
-"""Two looks by one backbone: at the whole image, then at where FFA's scores put the subject."""
+"""One backbone run twice: on the whole image, then on a zoomed crop of its subject (the second look)."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,12 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fgvc_layers.functional import discrimination_scores
-from fgvc_layers.functional.checks import check_pair
-from fgvc_layers.functional.layout import as_tokens
-from fgvc_layers.layers import FocusCrop
+from fgvc_layers.layers.checks import check_pair
+from fgvc_layers.layers.ffa import FFA
+from fgvc_layers.layers.focus_crop import FocusCrop
 from fgvc_layers.models.backbone import Backbone, check_images
-from fgvc_layers.models.classifier import Classifier
+from fgvc_layers.models.classifier import Classifier, new_linear
 from fgvc_layers.models.registry import register
 
 _LOOKS = ("first look", "second look")
@@ -31,6 +30,7 @@ class Focus(Classifier):
     ) -> None:
         super().__init__(backbone, num_classes, drop_rate=drop_rate, img_size=img_size)
         self.num_features = len(_LOOKS) * backbone.num_features
+        self.scorer = FFA(1, "distance")
         self.crop = FocusCrop(backbone.input_size[1:])
         self.replace_classifier(num_classes)
 
@@ -39,7 +39,7 @@ class Focus(Classifier):
         check_images(images, self.input_size, is_fixed=False)
         overview = F.interpolate(images, self.crop.size, mode="bilinear")
         pooled, (last,) = self.backbone.pool_with_maps(overview, -1)
-        return pooled, discrimination_scores(as_tokens(last), "distance").unflatten(1, last.shape[2:])
+        return pooled, self.scorer.select(last.detach()).scores.unflatten(1, last.shape[2:])
 
     def forward_features(self, images: Tensor) -> Tensor:
         pooled, scores = self.first_look(images)
@@ -51,8 +51,11 @@ class Focus(Classifier):
         first, second = self.named_logits(self.drop(features)).values()
         return first + second
 
+    def classifier_inputs(self, features: Tensor) -> list[Tensor]:
+        return list(features.split(self.backbone.num_features, dim=1))
+
     def named_logits(self, features: Tensor) -> dict[str, Tensor]:
-        parts = features.split(self.backbone.num_features, dim=1)
+        parts = self.classifier_inputs(features)
         return {name: head(part) for name, head, part in zip(_LOOKS, self.heads, parts, strict=True)}
 
     def overlays(self, images: Tensor) -> dict[str, Tensor]:
@@ -63,7 +66,7 @@ class Focus(Classifier):
         return self.heads
 
     def replace_classifier(self, num_classes: int) -> None:
-        self.heads = nn.ModuleList(self.new_linear(self.backbone.num_features, num_classes) for _ in _LOOKS)
+        self.heads = nn.ModuleList(new_linear(self.backbone.num_features, num_classes, self) for _ in _LOOKS)
 
 
 @register(recipes={"default": {"img_size": 448}})

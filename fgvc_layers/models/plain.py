@@ -6,9 +6,10 @@ from typing import Any
 from timm.layers import AttentionPoolLatent
 from torch import Tensor, fx, nn
 
-from fgvc_layers.functional.checks import check_choice
-from fgvc_layers.functional.layout import as_tokens
-from fgvc_layers.layers import CovariancePool, GeMPool
+from fgvc_layers.layers.checks import check_choice
+from fgvc_layers.layers.covariance_pool import CovariancePool
+from fgvc_layers.layers.gem_pool import GeMPool
+from fgvc_layers.layers.layout import as_tokens
 from fgvc_layers.models.backbone import Backbone
 from fgvc_layers.models.classifier import Classifier
 from fgvc_layers.models.registry import register
@@ -29,9 +30,7 @@ class Plain(Classifier):
     def __init__(
         self, backbone: Backbone, num_classes: int, pool: nn.Module | None, drop_rate: float
     ) -> None:
-        width = (
-            backbone.num_features if pool is None else getattr(pool, "out_features", backbone.channels[-1])
-        )
+        width = backbone.num_features or getattr(pool, "out_features", backbone.channels[-1])
         super().__init__(backbone, num_classes, width, drop_rate=drop_rate)
         self.pool = pool
 
@@ -64,6 +63,5 @@ def plain(
     """
     check_choice("pool", pool, ("auto", *_POOLS))
     adapter = Backbone(backbone, pooled=pool == "auto", **backbone_options)
-    return Plain(
-        adapter, num_classes, None if pool == "auto" else _POOLS[pool](adapter.channels[-1]), drop_rate
-    )
+    pooling = None if pool == "auto" else _POOLS[pool](adapter.channels[-1])
+    return Plain(adapter, num_classes, pooling, drop_rate)

@@ -1,21 +1,22 @@
 """PMG: a head on each of the last stages, and one on their joined features."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator
-from typing import Any, cast
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fgvc_layers.functional.checks import check_choice, check_count
-from fgvc_layers.functional.layout import working_dtype
+from fgvc_layers.layers.checks import check_choice, check_count
+from fgvc_layers.layers.jigsaw_shuffle import JigsawShuffle
+from fgvc_layers.layers.layout import working_dtype
 from fgvc_layers.layers.stage_head import PMGStageHead, pmg_classifier
 from fgvc_layers.models.backbone import Backbone
-from fgvc_layers.models.classifier import Classifier, Criterion
-from fgvc_layers.models.progressive import progressive_losses
+from fgvc_layers.models.classifier import Classifier, Criterion, Forward, renewed
 from fgvc_layers.models.registry import register
 
 _COMBINATIONS = ("logits", "probs", "concat")
+_CONCAT_WEIGHT = 2
 _PAPER_RECIPE = {
     "epochs": 200,
     "batch_size": 16,
@@ -34,24 +35,14 @@ class PMG(Classifier):
     min_batch_size = 2  # for the classifiers' BatchNorm
 
     def __init__(
-        self,
-        backbone: Backbone,
-        num_classes: int,
-        combine: str,
-        hidden_channels: int,
-        feature_dim: int,
-        drop_rate: float,
+        self, backbone: Backbone, num_classes: int, combine: str, widths: tuple[int, int], drop_rate: float
     ) -> None:
         super().__init__(backbone, num_classes, drop_rate=drop_rate)
         self.num_stages = self.factory_args["num_stages"] = len(backbone.stages)
-        self.combine = combine
-        self.hidden_channels, self.feature_dim = hidden_channels, feature_dim
-        self.num_features = self.num_stages * feature_dim
-        self.heads = nn.ModuleList(
-            PMGStageHead(channels, num_classes, hidden_channels, feature_dim)
-            for channels in backbone.channels
-        )
-        self.concat_head = pmg_classifier(self.num_features, hidden_channels, num_classes)
+        self.combine, (self.hidden_channels, self.feature_dim) = combine, widths
+        self.num_features = self.num_stages * self.feature_dim
+        self.heads: Any = nn.ModuleList(PMGStageHead(c, num_classes, *widths) for c in backbone.channels)
+        self.concat_head = pmg_classifier(self.num_features, self.hidden_channels, num_classes)
 
     @property
     def combine(self) -> str:
@@ -77,11 +68,11 @@ class PMG(Classifier):
             return self.head_logits(self.forward_features(images))
         if step == self.num_stages:
             return self.concat_head(self.drop(self.forward_features(images)))
-        head = self._stage_heads()[int(step)]
+        head = self.heads[int(step)]
         return head.forward_head(self.drop(head.forward_features(self.backbone(images, int(step))[0])))
 
     def forward_features(self, images: Tensor) -> Tensor:
-        pairs = zip(self._stage_heads(), self.backbone(images), strict=True)
+        pairs = zip(self.heads, self.backbone(images), strict=True)
         return torch.cat([head.forward_features(stage) for head, stage in pairs], dim=1)
 
     def forward_head(self, features: Tensor, pre_logits: bool = False) -> Tensor:
@@ -89,56 +80,89 @@ class PMG(Classifier):
             return features
         if self.combine == "concat":
             return self.concat_head(self.drop(features))
-        return self.combine_logits(self.head_logits(features))
+        logits = self.head_logits(features)
+        if self.combine == "logits":
+            return logits.mean(0)
+        log_probs = logits.log_softmax(2, dtype=working_dtype(logits))
+        return (log_probs.logsumexp(0) - math.log(self.num_stages + 1)).to(logits.dtype)
 
     def head_logits(self, features: Tensor) -> Tensor:
         """Every head's logits (S + 1, B, num_classes), from `forward_features`' result."""
         if self.num_classes == 0:
             raise ValueError("step='all' needs classifiers, got num_classes=0; call reset_classifier first")
-        features = self.drop(features)
-        pairs = zip(self._stage_heads(), features.split(self.feature_dim, dim=1), strict=True)
-        return torch.stack([*(head.forward_head(part) for head, part in pairs), self.concat_head(features)])
+        return torch.stack([head(x) for head, x in self._heads_and_inputs(self.drop(features))])
 
-    def combine_logits(self, logits: Tensor) -> Tensor:
-        """Join stacked logits by the rule that `combine` names."""
-        if self.combine == "probs":
-            log_probs = logits.log_softmax(2, dtype=working_dtype(logits))
-            return (log_probs.logsumexp(0) - math.log(self.num_stages + 1)).to(logits.dtype)
-        return logits[-1] if self.combine == "concat" else logits.mean(0)
+    def classifier_inputs(self, features: Tensor) -> list[Tensor]:
+        return [head[:-1](x) for head, x in self._heads_and_inputs(features)]
+
+    def _heads_and_inputs(self, features: Tensor) -> list[tuple[Any, Tensor]]:
+        stages = zip(self.heads, features.split(self.feature_dim, dim=1), strict=True)
+        return [*((head.classifier, x) for head, x in stages), (self.concat_head, features)]
 
     def losses(
-        self,
-        forward: Callable[..., Any],
-        images: Tensor,
-        labels: Tensor,
-        criterion: Criterion,
-        **options: Any,
+        self, forward: Forward, images: Tensor, labels: Tensor, criterion: Criterion, **options: Any
     ) -> Iterator[Tensor]:
         return progressive_losses(forward, self.num_stages, images, labels, criterion, **options)
 
     def losses_variant(self, **options: Any) -> Hashable:
-        return options["iteration"] % self.num_stages if options["schedule"] == "rotate" else None
+        return options["iteration"] % self.num_stages if options.get("schedule") == "rotate" else None
 
     def named_logits(self, features: Tensor) -> dict[str, Tensor]:
         names = [*(f"stage {stage}" for stage in range(self.num_stages)), "concat"]
         return dict(zip(names, self.head_logits(features), strict=True))
 
     def get_classifier(self) -> nn.Module:
-        classifiers = [*(head.classifier for head in self._stage_heads()), self.concat_head]
+        classifiers = [*(head.classifier for head in self.heads), self.concat_head]
         return nn.ModuleList(layers[-1] for layers in classifiers) if self.num_classes else nn.Identity()
 
     def replace_classifier(self, num_classes: int) -> None:
-        for head in self._stage_heads():
+        for head in self.heads:
             fresh = pmg_classifier(self.feature_dim, self.hidden_channels, num_classes)
-            head.classifier = self._with_last_layer_of(fresh, head.classifier)
+            head.classifier = renewed(head.classifier, fresh, like=self)
         fresh = pmg_classifier(self.num_features, self.hidden_channels, num_classes)
-        self.concat_head = self._with_last_layer_of(fresh, self.concat_head)
+        self.concat_head = renewed(self.concat_head, fresh, like=self)
 
-    def _stage_heads(self) -> list[PMGStageHead]:
-        return cast(list[PMGStageHead], list(self.heads))
+
+def progressive_losses(
+    forward: Forward,
+    num_stages: int,
+    images: Tensor,
+    labels: Tensor,
+    criterion: Criterion,
+    *,
+    schedule: str = "paper",
+    iteration: int | None = None,
+    jigsaw: bool = True,
+    grids: Sequence[int] | str = "auto",
+) -> Iterator[Tensor]:
+    """Each update's loss, computed when it is asked for; `progressive_step` describes them."""
+    check_choice("schedule", schedule, ("paper", "rotate", "joint"))
+    check_choice("jigsaw", jigsaw, (True, False))
+    grids = [2 ** (num_stages - stage) for stage in range(num_stages)] if grids == "auto" else grids
+    if not isinstance(grids, (list, tuple)) or len(grids) != num_stages:
+        raise ValueError(f"grids must hold a grid for each of the {num_stages} stage heads, got {grids!r}")
+    shuffles = [JigsawShuffle(grid) for grid in grids]
+    stages = list(range(num_stages)) if schedule == "paper" else []
+    if schedule == "rotate":
+        if iteration is None:
+            raise ValueError("schedule='rotate' needs iteration, got None; pass the number of batches so far")
+        stages = [check_count("iteration", iteration, minimum=0) % num_stages]
+
+    def losses() -> Iterator[Tensor]:
+        for stage in stages:
+            shown = shuffles[stage](images) if jigsaw and shuffles[stage].grid != (1, 1) else images
+            yield criterion(forward(shown, step=stage), labels)
+        if schedule == "paper":
+            yield _CONCAT_WEIGHT * criterion(forward(images, step=num_stages), labels)
+        else:
+            *stage_losses, concat = (criterion(logits, labels) for logits in forward(images, step="all"))
+            yield sum(stage_losses) + _CONCAT_WEIGHT * concat
+
+    return losses()
 
 
 @register(
+    loss_options={"schedule": "paper", "jigsaw": True, "grids": "auto"},
     recipes={"default": {"head_lr": 1e-3, "schedule": "rotate"}, "pmg_paper": _PAPER_RECIPE},
     presets={"pmg_resnet50": {}, "pmg_vgg16_bn": {"backbone": "vgg16_bn.tv_in1k"}},
 )
@@ -168,9 +192,8 @@ def pmg(
     >>> model(torch.randn(2, 3, 64, 64), step="all").shape
     torch.Size([4, 2, 10])
     """
-    check_choice("combine", combine, _COMBINATIONS)
     count = 3 if num_stages == "auto" else check_count("num_stages", num_stages)
     adapter = Backbone(backbone, num_stages=count, drop_path_rate=drop_path_rate, **backbone_options)
     if num_stages not in ("auto", len(adapter.stages)):
         raise ValueError(f"num_stages must match stages={adapter.stages}, got {num_stages}; give only one")
-    return PMG(adapter, num_classes, combine, hidden_channels, feature_dim, drop_rate)
+    return PMG(adapter, num_classes, combine, (hidden_channels, feature_dim), drop_rate)

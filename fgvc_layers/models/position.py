@@ -7,11 +7,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from einops import rearrange
-from timm.layers import build_sincos2d_pos_embed
+from timm.layers import build_sincos2d_pos_embed, resample_abs_pos_embed
 from torch import Tensor, nn
 
 from fgvc_layers.models.backbone import Backbone
-from fgvc_layers.models.probe import blank_image, evaluating
+from fgvc_layers.models.hooked_stages import patch_grid
+from fgvc_layers.models.probe import blank_image, evaluating, recording
 
 POSITION_EMBEDDINGS = ("auto", "learnable", "sine", "none")
 
@@ -47,12 +48,11 @@ def _patches_without_position(backbone: Backbone) -> Tensor | None:
     net = backbone.net
     projection = getattr(net, "patch_embed", None)
     has_embedding = any(getattr(net, name, None) is not None for name in ("pos_embed", "absolute_pos_embed"))
-    if projection is None or has_embedding or backbone.is_own:  # a caller's module is never changed
+    if projection is None or has_embedding or backbone.is_user_supplied:
         return None
-    outputs: list[Any] = []
-    hook = projection.register_forward_hook(lambda _module, _inputs, output: outputs.append(output))
-    with hook, evaluating(backbone), torch.no_grad():
+    with recording([projection], lambda *call: call[-1]) as calls, evaluating(backbone), torch.no_grad():
         backbone(blank_image(net, backbone.input_size), stage=0)
+    outputs = calls.get(projection, [])
     return outputs[0] if len(outputs) == 1 and isinstance(outputs[0], Tensor) else None
 
 
@@ -72,20 +72,28 @@ def _sine_like(patches: Tensor, projection: Any) -> Tensor:
     return rearrange(table, f"(h w) c -> {axes}", **grid).to(patches).contiguous()
 
 
-def resample_positions(weights: dict[str, Tensor], net: Any, zoom: Sequence[float]) -> dict[str, Tensor]:
-    """Fit a network's saved `weights` to `net`, whose images are (height, width) `zoom` times as large."""
-    own = net.state_dict()
-    misfits = {name for name in weights.keys() & own.keys() if weights[name].shape != own[name].shape}
-    resampled = {}
-    if (name := "patch_embed.added_position") in misfits:
-        axes, grid = _grid_of(own[name], net.patch_embed)
-        before = {"h": round(grid["h"] / zoom[0])} if own[name].ndim == 3 else {}
-        table = rearrange(weights[name], f"{axes} -> 1 c h w", **before).float()
-        table = F.interpolate(table, list(grid.values()), mode="bicubic", antialias=True)
-        is_learned = isinstance(net.patch_embed.added_position, nn.Parameter)
-        resampled[name] = rearrange(table, f"1 c h w -> {axes}") if is_learned else own[name]
-    # Each of timm's families knows its own tables.
+def resample_positions(weights: dict[str, Tensor], net: Any, saved_size: Sequence[int]) -> dict[str, Tensor]:
+    """Fit the `weights` of a network for images of `saved_size` to `net`, which takes another size."""
+    fresh, resampled = net.state_dict(), {}
+    grid = getattr(getattr(net, "patch_embed", None), "grid_size", None)
+    tables = [name for name in weights.keys() & fresh.keys() if "pos" in name]
+    for name in tables:
+        table, is_added = weights[name], name.endswith("added_position")
+        if is_added and not isinstance(net.patch_embed.added_position, nn.Parameter):
+            resampled[name] = fresh[name]  # the sine table
+        elif grid and table.ndim == 3 and (is_added or name == "pos_embed"):
+            # A table of tokens does not show its grid, and timm would take it to be square.
+            prefix = fresh[name].shape[1] - grid[0] * grid[1]
+            saved_grid = patch_grid(table.shape[1] - prefix, saved_size)
+            resampled[name] = resample_abs_pos_embed(table, grid, list(saved_grid), prefix)
+        elif is_added:
+            axes, size = _grid_of(fresh[name], net.patch_embed)
+            table = rearrange(table, f"{axes} -> 1 c h w").float()
+            table = F.interpolate(table, list(size.values()), mode="bicubic", antialias=True)
+            resampled[name] = rearrange(table, f"1 c h w -> {axes}")
+    weights = weights | resampled
+    # Each of timm's families knows its other tables, such as relative positions.
     adapt = getattr(sys.modules[type(net).__module__], "checkpoint_filter_fn", None)
-    if adapt and (tables := {name for name in misfits - resampled.keys() if "pos" in name}):
-        resampled |= {name: table for name, table in adapt(dict(weights), net).items() if name in tables}
-    return weights | resampled
+    if adapt and (misfits := [name for name in tables if weights[name].shape != fresh[name].shape]):
+        weights |= {name: table for name, table in adapt(dict(weights), net).items() if name in misfits}
+    return weights

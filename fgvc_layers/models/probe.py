@@ -1,23 +1,12 @@
-"""Learning what a timm network offers by running it once, rather than by its name."""
+"""Running a network to see what it does, and leaving it as it was."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-
-from fgvc_layers.models.submodules import first_tensor
-
-
-@dataclass(frozen=True)
-class Tap:
-    """One of the maps that `forward_intermediates` can return."""
-
-    shape: torch.Size  # (C, H, W)
-    parameters: frozenset[int]  # the ids of those that it depends on
 
 
 @contextmanager
@@ -32,39 +21,33 @@ def evaluating(module: nn.Module) -> Iterator[None]:
             submodule.train(training)
 
 
+@contextmanager
+def recording(
+    layers: Iterable[nn.Module], keep: Callable[..., Any] = lambda layer, inputs, output: first_tensor(output)
+) -> Iterator[dict[nn.Module, list[Any]]]:
+    """Collect what `keep` takes from each call of each layer, in the order in which they first finish."""
+    calls: dict[nn.Module, list[Any]] = {}
+    wanted, thread = dict.fromkeys(layers), threading.get_ident()
+
+    def hook(layer: nn.Module, inputs: Any, output: Any) -> None:
+        if layer in wanted and threading.get_ident() == thread:  # not a replica's call, or another thread's
+            calls.setdefault(layer, []).append(keep(layer, inputs, output))
+
+    with ExitStack() as hooks:
+        for layer in wanted:
+            hooks.enter_context(layer.register_forward_hook(hook))
+        yield calls
+
+
+def first_tensor(output: Any) -> Tensor:
+    """Blocks often return a tuple or a record, whose first entry is the hidden state."""
+    while isinstance(output, (Mapping, tuple, list)) and output:
+        output = next(iter(output.values() if isinstance(output, Mapping) else output))
+    return output
+
+
 def blank_image(net: nn.Module, input_size: Sequence[int]) -> Tensor:
     return next(net.parameters(), torch.empty(0)).new_zeros(1, *input_size)
-
-
-def find_taps(net: Any, image: Tensor) -> list[Tap]:
-    if not hasattr(net, "forward_intermediates"):
-        raise ValueError("this timm gives no access to its stages; name the submodules in stages=[...]")
-    with evaluating(net), torch.enable_grad():
-        maps = net.forward_intermediates(image, norm=True, intermediates_only=True)
-    if not all(isinstance(stage, Tensor) and stage.ndim == 4 for stage in maps):
-        raise ValueError("its stages are not single (B, C, H, W) maps")
-    return [Tap(x.shape[1:], parameters_behind(x)) for x in maps]
-
-
-def find_producers(
-    net: Any, image: Tensor, stage: int, channels: int, size: tuple[int, int]
-) -> list[nn.Module]:
-    """The modules that give a stage's shape on the way to it, the last first. timm's own list has gaps."""
-    calls: Counter[nn.Module] = Counter()
-    fitting = []
-
-    def note(module: nn.Module, _: Any, output: Any) -> None:
-        calls[module] += 1
-        shape: tuple[int, ...] = getattr(first_tensor(output), "shape", ())[1:]
-        is_tokens = len(shape) == 2 and shape[0] >= size[0] * size[1] and shape[1] == channels
-        if is_tokens or shape in ((channels, *size), (*size, channels)):
-            fitting.append(module)
-
-    with ExitStack() as hooks, evaluating(net), torch.no_grad():
-        for module in net.modules():
-            hooks.enter_context(module.register_forward_hook(note))
-        net.forward_intermediates(image, indices=[stage], stop_early=True, intermediates_only=True)
-    return [module for module in reversed(fitting) if calls[module] == 1]
 
 
 def parameters_behind(output: Tensor) -> frozenset[int]:
@@ -76,21 +59,3 @@ def parameters_behind(output: Tensor) -> frozenset[int]:
             seen.add(node)
             pending.extend(parent for parent, _ in node.next_functions)
     return frozenset(id(node.variable) for node in seen if hasattr(node, "variable"))
-
-
-def choose_stages(taps: Sequence[Tap], count: int | None) -> list[int]:
-    """Pick the last `count` stages as the papers mean them, or up to four for None.
-
-    A stage ends where the resolution is about to change. A network of one resolution, such as a
-    ViT, is cut into equal runs of blocks instead: its last three blocks are nearly the same map.
-    """
-    # A tap that learns nothing beyond the one before, like VGG's last max pool, is no stage.
-    learning = [i for i, tap in enumerate(taps) if i == 0 or tap.parameters - taps[i - 1].parameters]
-    learning = learning if taps[-1].parameters else list(range(len(taps)))  # a frozen network shows none
-    ends = sorted({taps[i].shape[1:]: i for i in learning}.values())
-    if len(ends) >= (count or 3):
-        return ends[-(count or 4) :]
-    if count is not None and count > len(learning):
-        raise ValueError(f"it has {len(learning)} stages, and {count} were asked for")
-    runs = min(max(count or 4, 4), len(learning))
-    return [learning[len(learning) * (run + 1) // runs - 1] for run in range(runs)][-(count or runs) :]

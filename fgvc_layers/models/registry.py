@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial, wraps
-from typing import Any, TypeVar, overload
+from typing import Any, overload
 
 from timm.models import generate_default_cfgs, load_pretrained, register_model
 from torch import Tensor
@@ -12,7 +12,7 @@ from torch import Tensor
 from fgvc_layers.models.classifier import NET_PREFIX, Classifier
 from fgvc_layers.models.position import resample_positions
 
-Factory = TypeVar("Factory", bound=Callable[..., Classifier])
+Factory = Callable[..., Classifier]
 Settings = Mapping[str, Any]
 
 ARCHITECTURE_PREFIX = "fgvc_"
@@ -24,9 +24,17 @@ _WEIGHT_SOURCES = ("file", "hf_hub_id", "url", "state_dict")
 class Method:
     """A factory, and what was registered with it."""
 
-    factory: Callable[..., Classifier]
+    factory: Factory
     recipes: Mapping[str, Settings]
+    loss_options: dict[str, Any]
     former_defaults: Settings
+    migrate: Callable[[dict[str, Any]], dict[str, Any]]
+
+    def upgrade(self, saved: Settings) -> dict[str, Any]:
+        """Today's arguments for a model that any release saved."""
+        takes_any = inspect.getfullargspec(inspect.unwrap(self.factory)).varkw
+        of_backbone = {"resize_to_patches": False} if takes_any else {}
+        return self.migrate({**of_backbone, **self.former_defaults, **saved})
 
 
 METHODS: dict[str, Method] = {}
@@ -35,16 +43,18 @@ default_cfgs: dict[str, Any] = {}
 
 
 @overload
-def register(factory: Factory, /) -> Factory: ...
+def register[F: Factory](factory: F, /) -> F: ...
 @overload
-def register(**options: Any) -> Callable[[Factory], Factory]: ...
+def register[F: Factory](**options: Any) -> Callable[[F], F]: ...
 def register(  # type: ignore[misc]
     factory: Any = None,
     /,
     *,
     recipes: Mapping[str, Settings] | None = None,
     presets: Mapping[str, Settings] | None = None,
+    loss_options: dict[str, Any] | None = None,
     former_defaults: Settings | None = None,
+    migrate: Callable[[dict[str, Any]], dict[str, Any]] = dict,
 ) -> Any:
     """Make `factory(backbone, num_classes, ...)` a method under its own name, and timm's `fgvc_<name>`.
 
@@ -54,10 +64,13 @@ def register(  # type: ignore[misc]
         recipes: Settings of `train`, by the recipe's name. Those of "default" apply to this method
             alone, and any other name is a whole recipe.
         presets: More names for timm, each with its arguments.
+        loss_options: The keywords of the model's `losses` that `train` takes, with their defaults.
         former_defaults: For an argument that was added later, what a model saved without it had.
+        migrate: Makes any other change that a saved model's arguments need.
     """
     if factory is None:
-        return partial(register, recipes=recipes, presets=presets, former_defaults=former_defaults)
+        options = {"recipes": recipes, "presets": presets, "loss_options": loss_options}
+        return partial(register, **options, former_defaults=former_defaults, migrate=migrate)
     name, signature = factory.__name__, inspect.signature(factory)
     if name in METHODS and METHODS[name].factory.__module__ != factory.__module__:
         raise ValueError(f"{METHODS[name].factory.__module__} has a method {name!r} already; rename yours")
@@ -70,7 +83,7 @@ def register(  # type: ignore[misc]
         _record_call(model, name, signature.bind(*args, **kwargs))
         return model
 
-    METHODS[name] = Method(build, recipes or {}, former_defaults or {})
+    METHODS[name] = Method(build, recipes or {}, loss_options or {}, former_defaults or {}, migrate)
     for timm_name, preset in {ARCHITECTURE_PREFIX + name: {}, **(presets or {})}.items():
         _register_with_timm(timm_name, METHODS[name], preset)
     return build
@@ -92,11 +105,11 @@ def _record_call(model: Classifier, name: str, call: inspect.BoundArguments) -> 
     call.apply_defaults()
     args = dict(call.arguments)
     args |= args.pop(rest, {})
-    # The factory passes its other keywords on, but for those that it sets itself.
-    passed_on = model.factory_args.keys() - model.given if rest else set()
+    # Save Backbone's arguments, except those that the factory hard-codes.
+    passed_on = model.factory_args.keys() - model.fixed if rest else set()
     resolved = {key: value for key, value in model.factory_args.items() if key in args or key in passed_on}
     args.pop("cache_dir", None)
-    model.given = given
+    model.fixed = given  # in case another factory called this one
     model.pretrained_cfg.update(
         architecture=ARCHITECTURE_PREFIX + name,
         factory_args=args | resolved,
@@ -117,7 +130,7 @@ def _register_with_timm(name: str, method: Method, preset: Settings) -> None:
         cfg = {**(given if isinstance(given, dict) else {}), **(pretrained_cfg_overlay or {})}
         has_weights = any(cfg.get(key) for key in _WEIGHT_SOURCES)
         if cfg.get("source") in ("local-dir", "hf-hub"):  # a saved model
-            args = {**method.former_defaults, **cfg.get("factory_args", {}), **args}
+            args = method.upgrade({**cfg.get("factory_args", {}), **args})
         elif "pretrained_backbone" not in args:
             args["pretrained_backbone"] = pretrained and not has_weights
         model = method.factory(**{**preset, **args}, **({"cache_dir": cache_dir} if cache_dir else {}))
@@ -135,9 +148,10 @@ def _register_with_timm(name: str, method: Method, preset: Settings) -> None:
 
 def fit_positions(weights: dict[str, Tensor], model: Classifier, saved_size: Any) -> dict[str, Tensor]:
     """A saved model's weights, with their position tables resampled for `model`'s image size."""
+    if tuple(saved_size[1:]) == model.input_size[1:]:
+        return weights
     of_net = {name.removeprefix(NET_PREFIX): w for name, w in weights.items() if name.startswith(NET_PREFIX)}
-    zoom = [new / old for new, old in zip(model.input_size[1:], saved_size[1:], strict=True)]
-    of_net = resample_positions(of_net, model.backbone.net, zoom)
+    of_net = resample_positions(of_net, model.backbone.net, saved_size[1:])
     return weights | {NET_PREFIX + name: weight for name, weight in of_net.items()}
 
 

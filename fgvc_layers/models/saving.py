@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from fgvc_layers.models.backbone import OWN_MODULE
-from fgvc_layers.models.classifier import Classifier
-from fgvc_layers.models.probe import evaluating
+from fgvc_layers.models.backbone import USER_MODULE
+from fgvc_layers.models.classifier import Classifier, unwrap
+from fgvc_layers.models.probe import evaluating, recording
 from fgvc_layers.models.registry import ARCHITECTURE_PREFIX, METHODS, method_of, restore_config
 
 FORMAT_VERSION = 2
@@ -30,7 +30,7 @@ def save(model: nn.Module, folder: str | os.PathLike[str], class_names: Sequence
         model: One of our models, also inside DDP or `torch.compile`.
         class_names: One for each class; by default, those that the model already has.
     """
-    model = Classifier.inside(model)
+    model = unwrap(model)
     check_rebuilds(model)
     write_model(model, model.state_dict(), Path(folder), class_names)
 
@@ -66,9 +66,9 @@ def write_model(
 def rebuild(model: Classifier, **changes: Any) -> Classifier:
     """A fresh model from this one's arguments. It shares a network that the user built."""
     args = json.loads(json.dumps(model.factory_args))
-    own = {"backbone": model.backbone.net} if model.backbone.is_own else {}
+    net = {"backbone": model.backbone.net} if model.backbone.is_user_supplied else {}
     with torch.random.fork_rng(devices=[]):
-        return METHODS[method_of(model)].factory(**args | own | changes)
+        return METHODS[method_of(model)].factory(**args | net | changes)
 
 
 @torch.no_grad()
@@ -76,27 +76,25 @@ def check_rebuilds(model: Classifier) -> None:
     """Give the model's weights to a rebuilt one, and require the same output for an image."""
     advice = "make the change in a factory of your own, marked @register"
     try:
-        twin = rebuild(model)
-        twin.load_state_dict(model.state_dict())
+        rebuilt = rebuild(model)
+        rebuilt.load_state_dict(model.state_dict())
     except (RuntimeError, TypeError) as error:
         raise ValueError(f"this model's arguments would not rebuild it ({error}); {advice}") from error
-    # Both run on the twin's tensors, so that neither device nor precision can set them apart.
-    like = next(twin.backbone.parameters())
-    tensors = dict(twin.to(like).named_parameters()) | dict(twin.named_buffers())
+    # Both run on one set of tensors, so that neither device nor precision can set them apart.
+    like = next(rebuilt.backbone.parameters())
+    tensors = dict(rebuilt.to(like).named_parameters()) | dict(rebuilt.named_buffers())
     image = torch.rand(1, *model.input_size, generator=torch.Generator().manual_seed(0)).to(like)
-    ours, theirs = (_outputs(candidate, tensors, image) for candidate in (model, twin))
+    ours, theirs = (_outputs(candidate, tensors, image) for candidate in (model, rebuilt))
     if ours.shape != theirs.shape or not ours.allclose(theirs, rtol=1e-3, atol=1e-4, equal_nan=True):
         raise ValueError(f"this model's arguments would rebuild another, with other outputs; {advice}")
 
 
 def _outputs(model: Classifier, tensors: dict[str, Tensor], image: Tensor) -> Tensor:
     """The logits, and what the classifiers read, since one that is still zero would hide that."""
-    seen: list[Tensor] = []
-    with ExitStack() as hooks, evaluating(model), torch.random.fork_rng(devices=[]):
-        for layer in model.classifiers().values():
-            hooks.enter_context(layer.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])))
-        seen.append(torch.func.functional_call(model, tensors, image))
-    return torch.cat([x.flatten() for x in seen])
+    reading = recording(model.classifiers().values(), lambda layer, inputs, output: inputs[0])
+    with reading as calls, evaluating(model), torch.random.fork_rng(devices=[]):
+        logits = torch.func.functional_call(model, tensors, image)
+    return torch.cat([logits.flatten(), *(x.flatten() for inputs in calls.values() for x in inputs)])
 
 
 def load(folder: str | os.PathLike[str], backbone: nn.Module | None = None) -> Classifier:
@@ -123,11 +121,11 @@ def load(folder: str | os.PathLike[str], backbone: nn.Module | None = None) -> C
     check_format(version, folder)
     if name not in METHODS:
         raise ValueError(f"{folder} holds the method {name!r}; first import the file that registers it")
-    if backbone is not None and not str(args.get("backbone")).startswith(OWN_MODULE):
+    if backbone is not None and not str(args.get("backbone")).startswith(USER_MODULE):
         raise ValueError(f"{folder} builds its own backbone, {args.get('backbone')!r}; pass none")
 
-    own = {} if backbone is None else {"backbone": backbone}
-    model = METHODS[name].factory(**{**METHODS[name].former_defaults, **args, **own})
+    net = {} if backbone is None else {"backbone": backbone}
+    model = METHODS[name].factory(**METHODS[name].upgrade(args) | net)
     try:
         model.load_state_dict(load_file(folder / WEIGHTS_FILE))
     except (RuntimeError, SafetensorError) as error:

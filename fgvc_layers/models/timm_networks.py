@@ -1,14 +1,14 @@
 """Building timm's networks by name."""
 
 import json
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 import timm
 from timm.models import load_model_config_from_hf, parse_model_name
-from torch import nn
 
-from fgvc_layers.functional.checks import check_fraction
+from fgvc_layers.layers.checks import check_fraction
 
 _DEFAULT_DROP_PATH = 0.1
 # These say where weights came from. A saved model holds the weights, and must need no other file.
@@ -63,7 +63,8 @@ def _look_up(name: str, cache_dir: Any) -> tuple[str, dict[str, Any], dict[str, 
         ours = ("num_classes", "in_chans", "img_size", "drop_path_rate")
         return architecture, cfg, {key: value for key, value in args.items() if key not in ours}
     if not timm.is_model(name):
-        raise ValueError(f"it must be a timm model name, got {name!r}; see timm.list_models()")
+        similar = get_close_matches(name.split(".")[0], timm.list_models()) or "timm.list_models()"
+        raise ValueError(f"there is no such backbone in timm; try one of {similar}")
     try:
         registered = timm.get_pretrained_cfg(name)
     except RuntimeError as error:
@@ -74,16 +75,3 @@ def _look_up(name: str, cache_dir: Any) -> tuple[str, dict[str, Any], dict[str, 
     # Name the tag: a later timm may pick another default, with other layers.
     tagged = f"{name}.{registered.tag}" if registered.tag and "." not in name else name
     return tagged, registered.to_dict(), {}
-
-
-def prune(net: Any, stages: list[int], used: frozenset[int]) -> None:
-    """Drop what no stage needs: DDP and optimisers expect every parameter to get a gradient."""
-    net.prune_intermediate_layers(stages, prune_norm=False, prune_head=True)
-    # timm's releases differ in what they leave behind, and a saved model must open under any.
-    for name, child in net.named_children():
-        own = {id(parameter) for parameter in child.parameters()}
-        if own and not own & used and not isinstance(child, nn.ModuleList):
-            setattr(net, name, nn.Identity())
-    for parameter in net.parameters():
-        if id(parameter) not in used:
-            parameter.requires_grad_(False)

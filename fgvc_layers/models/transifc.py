@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fgvc_layers.functional.checks import check_choice, check_count, check_fraction
-from fgvc_layers.functional.selection import keep_tokens
-from fgvc_layers.functional.similarity import SIMILARITIES
-from fgvc_layers.layers import FFA, HSFA
+from fgvc_layers.layers.checks import check_choice, check_count, check_fraction
+from fgvc_layers.layers.ffa import FFA, SCORERS, Selection, select_tokens
+from fgvc_layers.layers.hsfa import HSFA
+from fgvc_layers.layers.layout import as_tokens
 from fgvc_layers.models.backbone import Backbone
-from fgvc_layers.models.classifier import Classifier
+from fgvc_layers.models.classifier import Classifier, new_linear, renewed
 from fgvc_layers.models.position import POSITION_EMBEDDINGS, add_position_embedding
 from fgvc_layers.models.registry import register
 
@@ -32,7 +32,12 @@ _PAPER_RECIPE = {
     "last_average": False,
     "branch_norm": False,
 }
-_REGISTRATION = {"recipes": {"transifc_paper": _PAPER_RECIPE}, "former_defaults": {"residual": False}}
+_REGISTRATION = {
+    "recipes": {"transifc_paper": _PAPER_RECIPE},
+    "former_defaults": {"residual": False},
+    # Models were once saved with a pool_size that pool="ffa" ignored.
+    "migrate": lambda args: args | {"pool_size": 1} if args.get("pool") == "ffa" else args,
+}
 
 
 class TransIFC(Classifier):
@@ -45,43 +50,29 @@ class TransIFC(Classifier):
     sums_classifiers = True
 
     def __init__(self, backbone: Backbone, num_classes: int, options: dict[str, Any]) -> None:
-        options = {
-            **options,
-            "k": _resolve_k(options, backbone),
-            "pos_embed": add_position_embedding(backbone, options["pos_embed"]),
-        }
+        stages = len(backbone.stages)
+        # HSFA takes the last stage too when nothing else would read it.
+        num_pooled = stages - (options["ffa"] or options["last_average"]) if options["hsfa"] else 0
+        selecting = [*range(num_pooled if options["pool"] == "ffa" else 0), *[stages - 1] * options["ffa"]]
+        options["k"] = _resolve_k(options, backbone, selecting)
+        options["pos_embed"] = add_position_embedding(backbone, options["pos_embed"])
         super().__init__(backbone, num_classes, drop_rate=options["drop_rate"])
         self.factory_args.update(options)
         self.last_average, self.residual = options["last_average"], options["residual"]
-        self.hidden_dim = options["hidden_dim"]
-        selectors = [
-            (_ShrinkingFFA if options["shrink_k"] else FFA)(k, options["similarity"], options["reduce"])
-            for k in options["k"]
-        ]
-        selected_widths = [
-            channels * (selector.k if selector.reduce == "flatten" else 1)
-            for channels, selector in zip(backbone.channels, selectors, strict=True)
-        ]
-
-        # HSFA takes the last stage too when nothing else would read it.
-        self.num_pooled = len(selectors) - (options["ffa"] or self.last_average) if options["hsfa"] else 0
-        self.hsfa: HSFA | None = None
-        widths = []
-        if self.num_pooled and options["pool"] == "ffa":
-            self.hsfa = HSFA(selectors[: self.num_pooled])
-            widths += selected_widths[: self.num_pooled]
-        elif self.num_pooled:
-            self.hsfa = HSFA(options["pool"], options["pool_size"])
-            widths += [c * options["pool_size"] ** 2 for c in backbone.channels[: self.num_pooled]]
+        self.hidden_dim, self.num_pooled = options["hidden_dim"], num_pooled
+        kind = _ShrinkingFFA if options["shrink_k"] else FFA
+        selectors = [kind(k, options["similarity"], options["reduce"]) for k in options["k"]]
+        pool = selectors[:num_pooled] if options["pool"] == "ffa" else options["pool"]
+        self.hsfa = HSFA(pool, options["pool_size"]) if num_pooled else None
         self.ffa = selectors[-1] if options["ffa"] else None
-        widths += selected_widths[-1:] if options["ffa"] else []
-        widths += backbone.channels[-1:] if self.last_average and not self.residual else []
 
-        self.branch_widths = widths
-        self.num_features = sum(widths) + (backbone.num_features if self.residual else 0)
-        self.norms = nn.ModuleList(
-            nn.LayerNorm(w) if options["branch_norm"] else nn.Identity() for w in widths
-        )
+        kept = options["k"] if options["reduce"] == "flatten" else [1] * stages
+        cells = kept if options["pool"] == "ffa" else [options["pool_size"] ** 2] * stages
+        self.branch_widths = widths = [backbone.channels[i] * cells[i] for i in range(num_pooled)]
+        widths += [backbone.channels[-1] * kept[-1]] if options["ffa"] else []
+        widths += backbone.channels[-1:] if self.last_average and not self.residual else []
+        self.num_features = sum(widths) + backbone.num_features
+        self.norms = nn.ModuleList(map(nn.LayerNorm if options["branch_norm"] else nn.Identity, widths))
         self.head = nn.Sequential()
         self.replace_classifier(num_classes)
 
@@ -102,13 +93,20 @@ class TransIFC(Classifier):
     def forward_head(self, features: Tensor, pre_logits: bool = False) -> Tensor:
         if pre_logits or not self.num_classes:
             return features
+        branches, pooled = self._split(features)
         if not self.residual:
-            return self.head(features)
-        logits = self.fc(features[:, sum(self.branch_widths) :])
-        return logits + self.head(features[:, : sum(self.branch_widths)]) if self.branch_widths else logits
+            return self.head(branches)
+        return self.fc(pooled) + self.head(branches) if self.branch_widths else self.fc(pooled)
+
+    def _split(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        return features[:, : sum(self.branch_widths)], features[:, sum(self.branch_widths) :]
+
+    def classifier_inputs(self, features: Tensor) -> list[Tensor]:
+        branches, pooled = self._split(features)
+        return [pooled] * self.residual + [self.head[:-1](branches)] * bool(self.branch_widths)
 
     def named_logits(self, features: Tensor) -> dict[str, Tensor]:
-        return {"backbone": self.fc(features[:, sum(self.branch_widths) :])} if self.residual else {}
+        return {"backbone": self.fc(self._split(features)[1])} if self.residual else {}
 
     def overlays(self, images: Tensor) -> dict[str, Tensor]:
         if self.ffa is None:
@@ -131,20 +129,21 @@ class TransIFC(Classifier):
                 layers.update(hidden=nn.Linear(width, self.hidden_dim), act=nn.GELU())
             layers.update(drop=self.drop, fc=nn.Linear(self.hidden_dim or width, num_classes))
         if self.residual:
-            self.fc = self.new_linear(self.backbone.num_features, num_classes)
+            self.fc = new_linear(self.backbone.num_features, num_classes, like=self)
             for parameter in layers["fc"].parameters() if layers else ():
-                nn.init.zeros_(parameter)  # the branches have to earn their weight
-        self.head = self._with_last_layer_of(nn.Sequential(layers), self.head)
+                nn.init.zeros_(parameter)  # so the model starts as the plain backbone
+        self.head = renewed(self.head, nn.Sequential(layers), like=self)
 
 
 class _ShrinkingFFA(FFA):
     """Keeps every token of a map that has fewer than k."""
 
-    def _keep(self, tokens: Tensor, mean: bool) -> tuple[Tensor, Tensor, Tensor]:
-        return keep_tokens(tokens, min(self.k, tokens.shape[1]), self.similarity, mean)
+    def select(self, x: Tensor, mask: Tensor | None = None) -> Selection:
+        tokens = as_tokens(x)
+        return select_tokens(tokens, min(self.k, tokens.shape[1]), self.similarity, mask)
 
 
-def _resolve_k(options: dict[str, Any], backbone: Backbone) -> list[int]:
+def _resolve_k(options: dict[str, Any], backbone: Backbone, selecting: list[int]) -> list[int]:
     """One k for each stage, checked against the stages that select."""
     k, counts = options["k"], [height * width for height, width in backbone.sizes]
     if k == "auto":
@@ -156,7 +155,7 @@ def _resolve_k(options: dict[str, Any], backbone: Backbone) -> list[int]:
         raise ValueError(f"k must be one int, or one for each of the {len(counts)} stages, got {k!r}")
     given = [check_count("k", value) for value in given]
     for stage, (value, count) in enumerate(zip(given, counts, strict=True)):
-        if value > count and not options["shrink_k"]:
+        if value > count and stage in selecting and not options["shrink_k"]:
             raise ValueError(
                 f"k must not exceed the {count} tokens of stage {stage} at img_size="
                 f"{backbone.args['img_size']}, got {value}; lower it, raise img_size, or use k='auto'"
@@ -218,25 +217,22 @@ def transifc(
     >>> transifc("resnet18", 10, pretrained_backbone=False, img_size=64)(torch.randn(2, 3, 64, 64)).shape
     torch.Size([2, 10])
     """
-    check_choice("similarity", similarity, SIMILARITIES)
+    check_choice("similarity", similarity, SCORERS)
     check_choice("reduce", reduce, ("mean", "flatten"))
     check_choice("pool", pool, ("max", "avg", "ffa"))
     check_choice("pos_embed", pos_embed, POSITION_EMBEDDINGS)
     check_choice("shrink_k", shrink_k, ("auto", True, False))
     residual = last_average if residual == "auto" else residual
-    switches = {
-        "ffa": ffa,
-        "hsfa": hsfa,
-        "last_average": last_average,
-        "residual": residual,
-        "branch_norm": branch_norm,
-    }
+    switches = {"ffa": ffa, "hsfa": hsfa, "last_average": last_average, "branch_norm": branch_norm}
+    switches["residual"] = residual  # type: ignore[assignment]
     for name, value in switches.items():
         check_choice(name, value, (True, False))
     if not (ffa or hsfa or last_average):
         raise ValueError("one of ffa, hsfa and last_average must be True, got all three False")
     if residual and not last_average:
         raise ValueError("residual=True needs last_average=True, got False")
+    if pool == "ffa" and pool_size != 1:
+        raise ValueError(f"pool_size is for 'max' and 'avg', got {pool_size} with pool='ffa'; set k instead")
     hidden_dim = (0 if residual else 512) if hidden_dim == "auto" else hidden_dim
     options = {
         **switches,

@@ -2,8 +2,9 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from timm.layers import DropPath
@@ -14,7 +15,7 @@ _COMPILATIONS_PER_CLASS = 128
 
 
 class CompiledBlocks:
-    """Compiled forms of a model's innermost repeated blocks, which it has only inside `in_use`."""
+    """Compiled copies of a model's innermost repeated blocks, which it has only inside `in_use`."""
 
     def __init__(self, model: nn.Module) -> None:
         device = next(model.parameters()).device
@@ -27,20 +28,16 @@ class CompiledBlocks:
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        own = {module: vars(module).get("forward") for module in self._forwards}
         try:
-            for module, forward in self._forwards.items():
-                vars(module)["forward"] = forward
-            with torch._dynamo.config.patch(recompile_limit=_COMPILATIONS_PER_CLASS):
+            with ExitStack() as undo, torch.compiler.config.patch(recompile_limit=_COMPILATIONS_PER_CLASS):
+                for module, forward in self._forwards.items():
+                    undo.enter_context(patch.object(module, "forward", forward))
                 yield
-        except torch._dynamo.exc.ShortenTraceback as error:
-            cause = str(getattr(error, "inner_exception", error)).splitlines()[0]
-            raise OSError(f"compiling failed ({cause}); it needs a C++ compiler, or leave it off") from error
-        finally:
-            for module, before in own.items():
-                del vars(module)["forward"]
-                if before is not None:
-                    vars(module)["forward"] = before
+        except RuntimeError as error:
+            if not (cause := getattr(error, "inner_exception", None)):  # the compiler's errors have one
+                raise
+            line = str(cause).partition("\n")[0]
+            raise OSError(f"compiling failed ({line}); it needs a C++ compiler, or leave it off") from error
 
 
 def repeated_blocks(model: nn.Module) -> list[nn.Module]:

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from fgvc_layers.functional.checks import check_choice, check_tensor
-from fgvc_layers.functional.layout import working_dtype
+from fgvc_layers.layers.checks import check_choice, check_tensor
+from fgvc_layers.layers.layout import working_dtype
 
 
 class MAPLoss(nn.Module):

@@ -3,18 +3,16 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from numbers import Real
 from typing import Any
 
 import torch
-from timm.models import group_parameters
 from torch import Tensor, nn
 
-from fgvc_layers.functional.checks import check_choice, check_count, check_fraction
+from fgvc_layers.layers.checks import check_choice, check_count, check_fraction
 from fgvc_layers.models import METHODS, Classifier
 from fgvc_layers.models.classifier import Criterion
-from fgvc_layers.models.progressive import SCHEDULES
 from fgvc_layers.training.loss import MAPLoss
 
 # Adam moves a weight by about the rate, whatever its size, and timm's weights differ tenfold in size.
@@ -37,7 +35,6 @@ class Recipe:
             is 2e-4 and 2e-3. A `backbone_lr` of 0 freezes the backbone.
         warmup: The share of all steps over which the rates rise; a cosine then takes them to zero.
         loss: "cross_entropy", or "map" for `MAPLoss`, which takes no label smoothing.
-        schedule, jigsaw: For the model's `losses`; see `progressive_step`.
         max_grad_norm: Clip the gradients to this norm; 0 does not clip.
         crop_pct: The image's side as a share of the resized photo that it is cropped from.
         crop_mode: "squash" resizes a photo to the image's shape; "center" keeps its aspect ratio.
@@ -48,6 +45,7 @@ class Recipe:
         layer_decay: The backbone's rate falls by this factor for each twelfth of its depth, from the top.
         freeze_norms: Keep the statistics of the backbone's BatchNorms; "auto" does where it has learned any.
         balance: Learn every class as if all had equally many photos.
+        loss_options: Keywords for the model's `losses`, which its method registers.
     """
 
     epochs: int
@@ -59,8 +57,6 @@ class Recipe:
     warmup: float = 0.0
     loss: str = "cross_entropy"
     label_smoothing: float = 0.0
-    schedule: str = "paper"
-    jigsaw: bool = True
     max_grad_norm: float = 0.0
     crop_pct: float = 0.875
     crop_mode: str = "center"
@@ -70,16 +66,16 @@ class Recipe:
     layer_decay: float = 1.0
     freeze_norms: bool | str = False
     balance: bool = False
+    loss_options: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         check_count("epochs", self.epochs, minimum=0)
         check_count("batch_size", self.batch_size)
         check_choice("optimizer", self.optimizer, ("sgd", "adamw"))
         check_choice("loss", self.loss, ("cross_entropy", "map"))
-        check_choice("schedule", self.schedule, SCHEDULES)
         check_choice("crop_mode", self.crop_mode, ("center", "squash"))
         check_choice("freeze_norms", self.freeze_norms, ("auto", True, False))
-        for name in ("jigsaw", "trivial_augment", "frozen_fit", "balance"):
+        for name in ("trivial_augment", "frozen_fit", "balance"):
             check_choice(name, getattr(self, name), (True, False))
         for name in ("warmup", "label_smoothing", "min_crop_area", "layer_decay"):
             check_fraction(name, getattr(self, name))
@@ -149,11 +145,10 @@ def _decayed(group: dict[str, Any], model: Classifier, decay: float) -> list[dic
     """Split the backbone's group by depth, with lower rates nearer the input."""
     if decay == 1:
         return [group]
-    depth_of = group_parameters(model, model.group_matcher(), reverse=True)
-    names = {parameter: name for name, parameter in model.named_parameters()}
+    depth_of, names = model.group_matcher(), {p: name for name, p in model.named_parameters()}
     layers = defaultdict(list)
     for parameter in group["params"]:
-        layers[depth_of[names[parameter]]].append(parameter)
+        layers[depth_of(names[parameter])].append(parameter)
     top = max(*layers, 1)
     return [
         {"params": layers[depth], "lr": group["lr"] * decay ** (_DECAY_STEPS * (1 - depth / top))}
@@ -169,8 +164,8 @@ def has_statistics(norm: Any) -> bool:
     return bool((norm.running_var != 1).any())
 
 
-RECIPE_FIELDS = frozenset(field.name for field in fields(Recipe))
-_DEFAULT = {
+RECIPE_FIELDS = frozenset(entry.name for entry in fields(Recipe)) - {"loss_options"}
+DEFAULT_SETTINGS = {
     "epochs": 4,
     "batch_size": 8,
     "optimizer": "adamw",
@@ -190,9 +185,14 @@ _DEFAULT = {
 }
 
 
+def loss_option_names() -> set[str]:
+    return {name for method in METHODS.values() for name in method.loss_options}
+
+
 def recipe_from(settings: Mapping[str, Any]) -> Recipe:
     """The recipe among settings that may hold a factory's arguments too."""
-    return Recipe(**{key: settings[key] for key in RECIPE_FIELDS & settings.keys()})
+    options = {key: settings[key] for key in sorted(loss_option_names() & settings.keys())}
+    return Recipe(**{key: settings[key] for key in RECIPE_FIELDS & settings.keys()}, loss_options=options)
 
 
 def default_recipe(method: str) -> Recipe:
@@ -202,12 +202,4 @@ def default_recipe(method: str) -> Recipe:
     'adamw'
     """
     check_choice("method", method, tuple(METHODS))
-    return recipe_from({**_DEFAULT, **METHODS[method].recipes.get("default", {})})
-
-
-PAPER_RECIPES = {
-    name: recipe_from(settings)
-    for method in METHODS.values()
-    for name, settings in method.recipes.items()
-    if name != "default"
-}
+    return recipe_from({**DEFAULT_SETTINGS, **METHODS[method].recipes.get("default", {})})

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Hashable
 from contextlib import nullcontext
+from dataclasses import fields
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,9 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from fgvc_layers.functional.checks import check_choice
 from fgvc_layers.models.classifier import Classifier, Criterion
-from fgvc_layers.models.progressive import SCHEDULES
 from fgvc_layers.training.compilation import CompiledBlocks
 from fgvc_layers.training.replay import DeviceRates, Replay
 from fgvc_layers.training.update import Update, autocast_to, check_batch
@@ -41,12 +40,13 @@ class _Step:
 class TrainStep(_Step):
     """Trains on a batch at each call, and returns the loss of each update made: (updates,).
 
-    The model's `losses` says which updates those are. The options are those of `progressive_step`.
+    The model's `losses` says which updates those are.
 
     Args:
         compile: Compile the model's repeated blocks, for this step alone, and, on one CUDA device, replay the
             whole step as a CUDA graph. That needs a fused optimiser. Replays follow its learning
             rates and draw fresh jigsaws; its other settings stay as they were when recorded.
+        options: As for `progressive_step`. Those that are not about the update go to `losses`.
 
     >>> from fgvc_layers import transifc
     >>> model = transifc("resnet18", 10, pretrained_backbone=False, img_size=32)
@@ -61,37 +61,34 @@ class TrainStep(_Step):
         optimizer: Optimizer,
         *,
         compile: bool = False,
-        schedule: str = "paper",
-        jigsaw: bool = True,
         criterion: Criterion = F.cross_entropy,
-        **update_options: Any,
+        **options: Any,
     ) -> None:
-        check_choice("schedule", schedule, SCHEDULES)
         super().__init__(model, compile)
-        self.iteration = 0
-        self._update = Update(optimizer, **update_options)
-        self._criterion, self._options = criterion, {"schedule": schedule, "jigsaw": jigsaw}
-        self._classifier = next(
-            (module for module in model.modules() if isinstance(module, Classifier)), None
-        )
+        self.iteration, self._criterion = 0, criterion
+        of_update = {field.name: options.pop(field.name) for field in fields(Update) if field.name in options}
+        self._update, self._options = Update(optimizer, **of_update), options
+        self._classifier = next((m for m in model.modules() if isinstance(m, Classifier)), None)
+        # Any other module has the default of one update.
+        self._losses: Any = self._classifier.losses if self._classifier else partial(Classifier.losses, model)  # type: ignore[arg-type]
+        try:
+            self._losses(model, None, None, criterion, iteration=0, **options)  # computes no loss yet
+        except TypeError as error:
+            name = type(self._classifier or model).__name__
+            raise TypeError(f"{name}'s losses cannot take {options}: {error}; leave it out") from error
         self._rates = nullcontext() if self.replay is None else DeviceRates(optimizer, self._device)
 
     def __call__(self, images: Tensor, labels: Tensor) -> Tensor:
-        classifier, options = self._classifier, {**self._options, "iteration": self.iteration}
-        check_batch(classifier, images)
-        # Any other module has the contract's default: one update.
-        losses_of = (
-            classifier.losses if classifier else partial(Classifier.losses, cast(Classifier, self.model))
-        )
+        options = {**self._options, "iteration": self.iteration}
+        check_batch(self._classifier, images)
 
         def train(images: Tensor, labels: Tensor) -> Tensor:
-            losses = losses_of(self.model, images, labels, self._criterion, **options)
+            losses = self._losses(self.model, images, labels, self._criterion, **options)
             return torch.stack(self._update(losses, images.device))
 
+        variant = self._classifier and self._classifier.losses_variant(**options)
         with self._rates:
-            losses = self._run(
-                train, images, labels, variant=classifier and classifier.losses_variant(**options)
-            )
+            losses = self._run(train, images, labels, variant=variant)
         self.iteration += 1
         return losses
 

@@ -1,12 +1,67 @@
-"""Updating the weights, with mixed precision and clipping."""
+"""Updating the weights once for each of a batch's losses, with mixed precision and clipping."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
+
+from fgvc_layers.models.classifier import Criterion
+from fgvc_layers.models.pmg import progressive_losses
+
+
+def progressive_step(
+    model: nn.Module,
+    images: Tensor,
+    labels: Tensor,
+    optimizer: Optimizer,
+    *,
+    schedule: str = "paper",
+    iteration: int | None = None,
+    backward: Callable[[Tensor], object] | None = None,
+    criterion: Criterion = F.cross_entropy,
+    jigsaw: bool = True,
+    grids: Sequence[int] | str = "auto",
+    autocast_dtype: torch.dtype | None = None,
+    scaler: torch.amp.GradScaler | None = None,
+    max_grad_norm: float | None = None,
+) -> list[Tensor]:
+    """Train on one batch as PMG does, and return the detached loss of each update made.
+
+    Each stage head's loss has weight 1, and the concat head's weight 2.
+
+    Args:
+        model: Has `num_stages`, S, and gives head i's logits for `model(images, step=i)`, the concat
+            head's for i = S, and for "rotate" and "joint" all of them for `step="all"`. Pass it as
+            you hold it: bare, compiled, or in DDP with `find_unused_parameters=True`.
+        schedule: "paper" makes S + 1 updates: each stage head on its jigsaw, then the concat head
+            on the intact images. "joint" makes one, of all heads on the intact images. "rotate"
+            makes two: one stage head's, taking turns by `iteration`, then the joint one.
+        backward: Called in place of `loss.backward()`, for accelerate or Lightning.
+        criterion: Called as `criterion(logits, labels)`.
+        jigsaw: False shows every head the intact images.
+        grids: Each stage head's jigsaw, shallow to deep; 1 leaves the image intact. "auto" is 2^(S - i).
+        autocast_dtype: Mixed precision for each forward pass.
+        scaler: Loss scaling, for float16.
+        max_grad_norm: Clip each update's gradients to this norm.
+
+    >>> from fgvc_layers import pmg
+    >>> model = pmg("resnet18", 10, pretrained_backbone=False, img_size=32)
+    >>> optimizer = torch.optim.SGD(model.parameter_groups(2e-4, 2e-3), momentum=0.9)
+    >>> len(progressive_step(model, torch.randn(4, 3, 32, 32), torch.arange(4), optimizer))
+    4
+    """
+    staged: Any = next((module for module in model.modules() if hasattr(module, "num_stages")), None)
+    if staged is None:
+        raise TypeError(f"model must have num_stages and take step=, as PMG does, got {type(model).__name__}")
+    check_batch(staged, images)
+    options: dict[str, Any] = {"schedule": schedule, "iteration": iteration, "jigsaw": jigsaw, "grids": grids}
+    losses = progressive_losses(model, staged.num_stages, images, labels, criterion, **options)
+    return Update(optimizer, backward, autocast_dtype, scaler, max_grad_norm)(losses, images.device)
 
 
 def autocast_to(dtype: torch.dtype | None, device: torch.device) -> AbstractContextManager[object]:

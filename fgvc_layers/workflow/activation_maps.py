@@ -1,31 +1,13 @@
-"""Class activation maps: which places of each stage's map speak for a class."""
-
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+"""Class activation maps: which regions of each stage's map speak for a class."""
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from fgvc_layers.models import Classifier
-from fgvc_layers.models.submodules import first_tensor
 from fgvc_layers.workflow.progress import progress
 
 _SCORE_CAM_BATCH = 16
-
-
-@contextmanager
-def recording(layers: list[nn.Module]) -> Iterator[dict[nn.Module, Tensor]]:
-    """Collect each layer's first output, which is of the whole image, and leave no hook behind."""
-    outputs: dict[nn.Module, Tensor] = {}
-
-    def keep(layer: nn.Module, _: object, output: object) -> None:
-        outputs.setdefault(layer, first_tensor(output))
-
-    with ExitStack() as hooks:
-        for layer in layers:
-            hooks.enter_context(layer.register_forward_hook(keep))
-        yield outputs
 
 
 def grad_cam(maps: Tensor, gradient: Tensor) -> Tensor:

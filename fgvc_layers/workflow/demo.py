@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw, ImageFilter
 
 from fgvc_layers.workflow.data.files import StrPath
 from fgvc_layers.workflow.explain import explain
-from fgvc_layers.workflow.train import train
+from fgvc_layers.workflow.train.run import train
 
 # Each class has one red patch, so only its place tells them apart: (left, top, right, bottom).
 _PATCHES = {

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fgvc_layers.functional.checks import check_choice
+from fgvc_layers.layers.checks import check_choice
 from fgvc_layers.workflow.data.files import StrPath, find_photos
 from fgvc_layers.workflow.data.fingerprints import check_readable
 from fgvc_layers.workflow.inference import ModelOrFolder, batched_features, open_model
@@ -27,7 +27,7 @@ def embed(
     check_choice("the features' suffix", out.suffix.lower(), (".npz",))
     check_output(out)
     paths = find_photos(photos)
-    network = open_model(model)
+    network = open_model(model, precision)
     check_readable(paths)
     header = {"descr": "<f4", "fortran_order": False, "shape": (len(paths), network.num_features)}
     with writing(out) as partial, zipfile.ZipFile(partial, "w") as archive:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fgvc_layers.functional.checks import check_choice
+from fgvc_layers.layers.checks import check_choice
 from fgvc_layers.workflow.data.datasets import Dataset, open_dataset
 from fgvc_layers.workflow.data.files import StrPath
 from fgvc_layers.workflow.data.fingerprints import Fingerprints, check_photos, check_readable
@@ -74,7 +74,7 @@ def evaluate(
     """
     if csv:
         check_output(Path(csv))
-    classifier, dataset = open_classifier(model), open_dataset(data)
+    classifier, dataset = open_classifier(model, precision), open_dataset(data)
     split, samples, left_out = _choose_photos(dataset, split, photos_trained_on(classifier.folder))
     names, labels = class_names(classifier), {sample.label for sample in samples}
     numbers, matches = {name: number for number, name in enumerate(names)}, match_classes(labels, names)

@@ -7,10 +7,10 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from fgvc_layers.functional.checks import check_choice
+from fgvc_layers.layers.checks import check_choice
 from fgvc_layers.models import Classifier
-from fgvc_layers.models.probe import evaluating
-from fgvc_layers.workflow.activation_maps import grad_cam, recording, score_cam
+from fgvc_layers.models.probe import evaluating, recording
+from fgvc_layers.workflow.activation_maps import grad_cam, score_cam
 from fgvc_layers.workflow.data.files import StrPath, find_photos
 from fgvc_layers.workflow.data.fingerprints import check_readable
 from fgvc_layers.workflow.data.images import open_photo
@@ -38,11 +38,6 @@ class Explanation:
     box: tuple[float, float, float, float]
     cams: dict[int, Tensor]
     overlays: dict[str, Tensor]
-
-    @property
-    def scores(self) -> Tensor | None:
-        """The first heat map (H, W) among the overlays, such as FFA's scores."""
-        return next((x for x in self.overlays.values() if x.ndim == 2 and x.is_floating_point()), None)
 
     @property
     def kept(self) -> Tensor | None:
@@ -87,7 +82,7 @@ def _explain(model: Classifier, layers: list[nn.Module], inputs: Photos, index: 
     with recording(layers) as recorded:
         logits = model(image)[0]
     stages, target = [stage for stage, layer in enumerate(layers) if layer in recorded], int(logits.argmax())
-    outputs = [recorded[layers[stage]] for stage in stages]
+    outputs = [recorded[layers[stage]][0] for stage in stages]  # the first call is on the whole image
     gradients = torch.autograd.grad(logits[target], outputs, allow_unused=True)
 
     cams = {}

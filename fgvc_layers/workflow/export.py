@@ -9,7 +9,7 @@ import torch
 from timm.data import resolve_model_data_config
 from torch import Tensor, nn
 
-from fgvc_layers.functional.checks import check_choice
+from fgvc_layers.layers.checks import check_choice
 from fgvc_layers.models import Classifier, load
 from fgvc_layers.workflow.data.files import StrPath
 from fgvc_layers.workflow.inference import ModelOrFolder, class_names

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from fgvc_layers.models import Classifier, load
+from fgvc_layers.models.classifier import unwrap
 from fgvc_layers.models.probe import evaluating
 from fgvc_layers.training import PredictStep
 from fgvc_layers.workflow.data.files import StrPath
 from fgvc_layers.workflow.data.loaders import Normalise, Photos, make_loader, read_ahead
-from fgvc_layers.workflow.precision import prediction_dtype
+from fgvc_layers.workflow.precision import choose_attention, prediction_dtype
 from fgvc_layers.workflow.progress import progress
 
 ModelOrFolder = nn.Module | StrPath
@@ -19,16 +20,18 @@ ModelOrFolder = nn.Module | StrPath
 _CPU_BATCH, _GPU_BATCH = 8, 32  # a larger batch leaves a CPU's cache
 
 
-def open_model(source: ModelOrFolder) -> Classifier:
+def open_model(source: ModelOrFolder, precision: str = "no") -> Classifier:
     """A model as it is, where it is; or a saved folder's, on the GPU if there is one."""
     if isinstance(source, nn.Module):
-        return Classifier.inside(source)
-    device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
-    return load(source).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        return unwrap(source)
+    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    model = load(source).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    choose_attention(model, prediction_dtype(precision, device))
+    return model
 
 
-def open_classifier(source: ModelOrFolder) -> Classifier:
-    model = open_model(source)
+def open_classifier(source: ModelOrFolder, precision: str = "no") -> Classifier:
+    model = open_model(source, precision)
     if model.num_classes == 0:
         raise ValueError("this model gives features and no classes (num_classes=0); use a trained classifier")
     return model
@@ -50,14 +53,14 @@ def batched_features(
     if batch_size is None:
         batch_size = _CPU_BATCH if weight.is_cpu else _GPU_BATCH
     loader, normalise = make_loader(Photos(model, paths), batch_size, weight.device), Normalise(model)
-    batches, network = loader if loader.num_workers else read_ahead(loader), _Features(model)
+    batches, network = loader if loader.num_workers else read_ahead(loader), FeatureExtractor(model)
     step = PredictStep(network, compile=compile, autocast_dtype=prediction_dtype(precision, weight.device))
     with evaluating(network):
         for images, _ in progress(batches, "predicting", total=len(loader)):
             yield step(normalise(images)).to(weight.dtype)
 
 
-class _Features(nn.Module):
+class FeatureExtractor(nn.Module):
     def __init__(self, model: Classifier) -> None:
         super().__init__()
         self.model = model

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fgvc_layers.functional.checks import check_choice
+from fgvc_layers.layers.checks import check_choice
 from fgvc_layers.models.saving import replacing
 from fgvc_layers.workflow.data.images import open_photo
 from fgvc_layers.workflow.outputs import check_output, printable, writing

@@ -7,7 +7,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from fgvc_layers.functional.checks import check_count
+from fgvc_layers.layers.checks import check_count
 from fgvc_layers.workflow.data.files import StrPath, find_photos
 from fgvc_layers.workflow.data.fingerprints import check_readable
 from fgvc_layers.workflow.data.tables import writing_table
@@ -50,7 +50,7 @@ def predict_each(
     if csv:
         check_output(Path(csv))
     paths = find_photos(photos)
-    classifier = open_classifier(model)
+    classifier = open_classifier(model, precision)
     check_readable(paths)
     names, remaining = class_names(classifier), iter(paths)
     table = csv and writing_table(Path(csv), ("path", "label", "probability"), chain(names, map(str, paths)))

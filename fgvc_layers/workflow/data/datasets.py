@@ -20,11 +20,6 @@ class Dataset:
     is_published: bool
 
 
-def read_dataset(root: StrPath) -> Splits:
-    """List the photos of a data folder or a CSV by split."""
-    return open_dataset(root).splits
-
-
 def open_dataset(root: StrPath, classes: list[str] | None = None) -> Dataset:
     """Unless a resumed run gives its `classes`, they are the training split's. Others are passed over."""
     root = Path(root)

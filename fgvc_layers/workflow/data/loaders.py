@@ -1,6 +1,7 @@
 """From photos to batches: bytes on the host, normalised floats on the device."""
 
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,7 +14,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, Sampler
 from torchvision.transforms import v2 as transforms
 
-from fgvc_layers.functional.checks import check_choice, check_count
+from fgvc_layers.layers.checks import check_choice, check_count
 from fgvc_layers.models import Classifier
 from fgvc_layers.training import Recipe
 from fgvc_layers.workflow.data.images import open_photo
@@ -160,6 +161,8 @@ def make_loader(
         batch_size,
         num_workers=check_count("workers", workers, minimum=0),
         persistent_workers=workers > 0,
+        # Any other start imports torch again in each worker, for seconds and 700 MB.
+        multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
         pin_memory=device.type == "cuda",
         generator=torch.Generator(),  # or starting an epoch would draw from the model's generator
         **options,

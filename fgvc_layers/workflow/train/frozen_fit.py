@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fgvc_layers.models import Classifier
 from fgvc_layers.training.discriminant import fit_classifiers
@@ -47,40 +47,13 @@ def learning_statistics(model: Classifier) -> Iterator[bool]:
             norm.training, norm.momentum = False, momentum
 
 
-@contextmanager
-def recording_inputs(model: Classifier, count: int) -> Iterator[list[Tensor]]:
-    """Collect what each classifier reads of `count` photos, as (count, D) on the CPU."""
-    layers = list(model.classifiers().values())
-    if not layers or any(layer.bias is None for layer in layers):
-        raise ValueError(
-            "the frozen fit needs get_classifier to give linear layers with a bias; set frozen_fit=false"
-        )
-    features, done = [torch.empty(count, layer.in_features) for layer in layers], 0
-    calls: dict[nn.Module, list[Tensor]] = {layer: [] for layer in layers}
-
-    def store(_model: nn.Module, _inputs: object, logits: Tensor) -> None:
-        nonlocal done
-        for x, inputs in zip(features, calls.values(), strict=True):
-            # A layer may serve several looks or places, and is linear, so their mean stands for them.
-            seen = torch.stack(inputs, dim=1).float()
-            x[done : done + len(logits)] = seen.reshape(len(logits), -1, x.shape[1]).mean(1)
-            inputs.clear()
-        done += len(logits)
-
-    hooks = [layer.register_forward_pre_hook(lambda m, args: calls[m].append(args[0])) for layer in layers]
-    hooks.append(model.register_forward_hook(store))
-    try:
-        yield features
-    finally:
-        for hook in hooks:
-            hook.remove()
-
-
 @torch.no_grad()
 def fit_heads(
     model: Classifier, features: list[Tensor], labels: Tensor, groups: Tensor, is_new: Tensor, balance: bool
 ) -> float:
     """Fit the new classes' rows of every classifier, and return the cross-validated loss."""
+    if not features or any(layer.bias is None for layer in model.classifiers().values()):
+        raise ValueError("the frozen fit needs linear classifiers with a bias; set frozen_fit=false")
     if not all(x.sum().isfinite() for x in features):
         raise FloatingPointError("the backbone's features are non-finite; try --precision no")
     pairs = list(zip(model.classifiers().values(), features, strict=True))

@@ -10,6 +10,7 @@ from accelerate import PartialState
 from accelerate.utils import broadcast, gather_object, reduce
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
 
 from fgvc_layers.models import Classifier
 from fgvc_layers.training import PredictStep, Recipe, TrainStep
@@ -24,10 +25,10 @@ from fgvc_layers.workflow.data.loaders import (
 )
 from fgvc_layers.workflow.data.samples import Sample
 from fgvc_layers.workflow.data.splits import TrainingData
-from fgvc_layers.workflow.inference import recalls
+from fgvc_layers.workflow.inference import FeatureExtractor, recalls
 from fgvc_layers.workflow.progress import progress
 from fgvc_layers.workflow.train.checkpoint import Checkpoint, Metrics
-from fgvc_layers.workflow.train.frozen_fit import fit_heads, learning_statistics, recording_inputs
+from fgvc_layers.workflow.train.frozen_fit import fit_heads, learning_statistics
 
 # Reading the loss makes the host wait for the device, so it is not done at every step.
 _STEPS_BETWEEN_READS = 10
@@ -79,25 +80,22 @@ class Loop:
 
         self.wrapped: nn.Module = model
         if self.state.num_processes > 1:
-            # Several updates a batch, or a network that was not pruned, can leave parameters idle.
-            has_idle = (
-                type(model).losses is not Classifier.losses or model.backbone.is_own or model.backbone.by_name
-            )
-            self.wrapped = DistributedDataParallel(model, find_unused_parameters=has_idle)
+            # A model's heads may take turns, and its backbone may have layers that no stage needs.
+            self.wrapped = DistributedDataParallel(model, find_unused_parameters=True)
         self.optimizer = recipe.make_optimizer(model)
         self._peak_rates = [group["lr"] for group in self.optimizer.param_groups]
         self.train_step = TrainStep(
             self.wrapped,
             self.optimizer,
             compile=machine.compile,
-            schedule=recipe.schedule,
-            jigsaw=recipe.jigsaw,
             criterion=recipe.make_criterion(self._labels.bincount(minlength=model.num_classes).to(device)),
             backward=self._backward,
             autocast_dtype=machine.autocast_dtype,
             scaler=self._scaler,
             max_grad_norm=recipe.max_grad_norm or None,
+            **recipe.loss_options,
         )
+        self._val_loader = self._plain_loader(photos.val)  # one for the run, so that its workers last
         self._predict_step = PredictStep(
             model, compile=machine.compile, autocast_dtype=machine.autocast_dtype
         )
@@ -113,10 +111,11 @@ class Loop:
             ):
                 step(self._normalise(images))
         self._agree()
-        with recording_inputs(self.model, len(self._share_of(self.photos.train))) as features:
-            for _ in self._predict(self.photos.train, "taking features", step):
-                pass
-        features = [self._gathered(x) for x in features]
+        step = PredictStep(FeatureExtractor(self.model).eval(), autocast_dtype=self.machine.autocast_dtype)
+        with torch.no_grad():
+            batches = self._predict(self._plain_loader(self.photos.train), "taking features", step)
+            inputs = [[x.cpu() for x in self.model.classifier_inputs(batch)] for batch in batches]
+        features = [self._gathered(torch.cat(parts)) for parts in zip(*inputs, strict=True)]
         loss = fit_heads(
             self.model, features, self._labels, torch.tensor(self.photos.groups), is_new, self.recipe.balance
         )
@@ -184,7 +183,7 @@ class Loop:
         # Compiling for eval mode too would cost more than validation does; it is still replayed.
         with torch.compiler.set_stance("force_eager" if self.machine.compile else "default"):
             tops = [
-                logits.max(1) for logits in self._predict(self.photos.val, "validating", self._predict_step)
+                logits.max(1) for logits in self._predict(self._val_loader, "validating", self._predict_step)
             ]
         best, guesses = (
             self._gathered(torch.cat([torch.empty(0), *(top[i].cpu() for top in tops)])) for i in (0, 1)
@@ -197,9 +196,11 @@ class Loop:
             "val_mean_per_class": recalls(guesses, targets).nanmean().item(),
         }
 
-    def _predict(self, samples: list[Sample], label: str, step: PredictStep) -> Iterator[Tensor]:
+    def _plain_loader(self, samples: list[Sample]) -> DataLoader:
         photos = Photos(self.model, [sample.path for sample in self._share_of(samples)])
-        loader = make_loader(photos, self.recipe.batch_size, self.state.device, self.machine.workers)
+        return make_loader(photos, self.recipe.batch_size, self.state.device, self.machine.workers)
+
+    def _predict(self, loader: DataLoader, label: str, step: PredictStep) -> Iterator[Tensor]:
         for images, _ in progress(loader, label, self.state.is_main_process):
             yield step(self._normalise(images)).float()
 

@@ -3,6 +3,7 @@
 import atexit
 import logging
 import math
+import multiprocessing
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -14,14 +15,14 @@ from accelerate import PartialState
 from accelerate.utils import broadcast_object_list
 from torch import Tensor, nn
 
-from fgvc_layers.functional.checks import check_count
-from fgvc_layers.models import Classifier, load
+from fgvc_layers.layers.checks import check_count
+from fgvc_layers.models import load
+from fgvc_layers.models.classifier import unwrap
 from fgvc_layers.workflow.data.datasets import open_dataset
 from fgvc_layers.workflow.data.files import StrPath
-from fgvc_layers.workflow.data.splits import HELD_OUT_SHARE, given_splits, split_dataset
-from fgvc_layers.workflow.precision import AUTOCAST_DTYPES, resolve_precision
+from fgvc_layers.workflow.data.splits import given_splits, split_dataset
+from fgvc_layers.workflow.precision import AUTOCAST_DTYPES, choose_attention, resolve_precision
 from fgvc_layers.workflow.train.checkpoint import Metrics, RunFolder, photos_trained_on, unused_folder
-from fgvc_layers.workflow.train.estimate import describe_duration
 from fgvc_layers.workflow.train.frozen_fit import set_classes, soften
 from fgvc_layers.workflow.train.loop import Loop, Machine
 from fgvc_layers.workflow.train.settings import Settings
@@ -67,6 +68,8 @@ def train(
         workers: Processes that decode photos; by default none on a CPU, and one a core beside a GPU.
         settings: Fields of `Recipe`, such as `epochs` and `batch_size`, and arguments of the factory.
     """
+    if multiprocessing.parent_process() is None and multiprocessing.current_process().name != "MainProcess":
+        raise RuntimeError('a worker process ran your script again; train under `if __name__ == "__main__":`')
     check_count("seed", seed, minimum=0)
     if model is not None and init is not None:
         raise ValueError("give model or init, got both; a model from `load` goes on as init would")
@@ -83,7 +86,7 @@ def train(
         return broadcast_object_list([read() if is_main else None])[0]
 
     recorded = from_main(lambda: folder.settings_to_resume(resume))
-    start = Classifier.inside(model) if model is not None else load(init) if init and not recorded else None
+    start = unwrap(model) if model is not None else load(init) if init and not recorded else None
     named = {"backbone": backbone, "img_size": img_size}
     settings |= {key: value for key, value in named.items() if value is not None}
     chosen = Settings(method, recipe, settings, start, recorded)
@@ -93,23 +96,23 @@ def train(
     machine = Machine(state, AUTOCAST_DTYPES[kept or precision], compile, grad_checkpointing, workers)
 
     dataset = open_dataset(data, recorded.get("classes"))
-    counts = [len(samples) for samples in given_splits(dataset)]
+    given_splits(dataset)
     built, plan = chosen.build(dataset.classes, seed)
     if model is not None and built is not start:
         raise ValueError(f"a built model has its arguments already, got {chosen.model_args}; leave them out")
-    model = built
+    is_supplied, model = model is not None, built
     is_new = set_classes(model, dataset.classes)
     model.pretrained_cfg.update(crop_pct=plan.crop_pct, crop_mode=plan.crop_mode)
     model.to(state.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    if not is_supplied:
+        choose_attention(model, machine.autocast_dtype)
     checkpoint = from_main(folder.read_checkpoint) if recorded else None
     fits_first = checkpoint is None and (plan.frozen_fit or plan.epochs == 0)
     if is_main:
-        held = counts[1] or round(HELD_OUT_SHARE * counts[0])
-        done = None if fits_first else len(checkpoint.metrics) if checkpoint else 0
         name, (_, height, width) = model.factory_args["backbone"], model.input_size
-        _log.info(f"{chosen.method} on {name} at {height} x {width} px, into {folder.path}")
-        duration = describe_duration(model, plan, machine, (sum(counts) - held, held), done)
-        _log.info(f"on {state.device}, expect {duration}")
+        _log.info(
+            f"{chosen.method} on {name} at {height} x {width} px, on {state.device}, into {folder.path}"
+        )
 
     source = folder.path if recorded else start.folder if start else None
     earlier = from_main(lambda: photos_trained_on(source))

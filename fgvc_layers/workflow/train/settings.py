@@ -2,17 +2,22 @@
 
 import json
 import re
-from dataclasses import asdict
 from inspect import signature
 from typing import Any
 
 import torch
 
-from fgvc_layers.functional.checks import check_choice
+from fgvc_layers.layers.checks import check_choice
 from fgvc_layers.models import METHODS, Backbone, Classifier
 from fgvc_layers.models.registry import fit_positions, method_of, restore_config
 from fgvc_layers.models.saving import check_rebuilds, rebuild
-from fgvc_layers.training.recipes import RECIPE_FIELDS, Recipe, default_recipe, recipe_from
+from fgvc_layers.training.recipes import (
+    DEFAULT_SETTINGS,
+    RECIPE_FIELDS,
+    Recipe,
+    loss_option_names,
+    recipe_from,
+)
 from fgvc_layers.workflow.data.loaders import derive_seed
 
 # The most accurate model that a laptop trains in minutes; docs/accuracy.md has the figures.
@@ -20,6 +25,15 @@ _DEFAULT_METHOD = "focus"
 _DEFAULT_MODEL = {"backbone": "vit_small_patch14_reg4_dinov2.lvd142m", "img_size": 224, "drop_path_rate": 0.0}
 # What a run records beside its recipe and its factory's arguments.
 _FACTS = frozenset({"method", "seed", "precision", "processes", "classes", "photos"})
+
+
+def recipe_owners() -> dict[str, str]:
+    """The method that registered each named recipe."""
+    return {name: owner for owner, m in reversed(METHODS.items()) for name in m.recipes if name != "default"}
+
+
+def _flat(recipe: Recipe) -> dict[str, Any]:
+    return {key: getattr(recipe, key) for key in sorted(RECIPE_FIELDS)} | dict(recipe.loss_options)
 
 
 class Settings:
@@ -39,34 +53,31 @@ class Settings:
         start: Classifier | None = None,
         recorded: dict[str, Any] | None = None,
     ) -> None:
-        owners = {
-            name: owner for owner, m in reversed(METHODS.items()) for name in m.recipes if name != "default"
-        }
+        owners = recipe_owners()
         check_choice("recipe", recipe, ("default", *sorted(owners)))
         fixed = recorded["method"] if recorded else method_of(start) if start else None
         if fixed and method not in (None, fixed):
             raise ValueError(f"the run's method was {fixed!r}, now {method!r}; leave it out, or start afresh")
         self.method = fixed or method or owners.get(recipe, _DEFAULT_METHOD)
         check_choice("method", self.method, tuple(METHODS))
-        self.start, self.recorded, own = start, recorded or {}, METHODS[self.method]
+        self.start, self.recorded, registered = start, recorded or {}, METHODS[self.method]
 
+        defaults = dict(registered.loss_options)
         if recipe == "default":
-            defaults = {
-                **_DEFAULT_MODEL,
-                **own.recipes.get("default", {}),
-                **asdict(default_recipe(self.method)),
-            }
+            defaults |= {**_DEFAULT_MODEL, **DEFAULT_SETTINGS, **registered.recipes.get("default", {})}
         else:  # another method's recipe lends only its training
-            named = own.recipes.get(recipe) or asdict(recipe_from(METHODS[owners[recipe]].recipes[recipe]))
-            defaults, given = {}, {**named, **given}
+            lent = {k: v for k, v in METHODS[owners[recipe]].recipes[recipe].items() if k in RECIPE_FIELDS}
+            given = {**registered.recipes.get(recipe, lent), **given}
         if recorded:
-            # A field that `Recipe` gained since has a default that changes nothing.
-            self.recorded = {**own.former_defaults, **asdict(recipe_from(recorded)), **recorded}
+            # Older runs recorded every method's loss options. A newer field's default changes nothing.
+            unused = loss_option_names() - registered.loss_options.keys()
+            saved = registered.upgrade(registered.loss_options | _flat(recipe_from(recorded)) | recorded)
+            self.recorded = {key: value for key, value in saved.items() if key not in unused}
             defaults = {key: value for key, value in self.recorded.items() if key not in _FACTS}
             given = {key: value for key, value in given.items() if value != "auto"}
         self.given, self.recipe = given, recipe_from(defaults | given)
-        chosen = given if start else defaults | given
-        self.model_args = {key: value for key, value in chosen.items() if key not in RECIPE_FIELDS}
+        chosen, of_recipe = given if start else defaults | given, _flat(self.recipe)
+        self.model_args = {key: value for key, value in chosen.items() if key not in of_recipe}
 
     def build(self, classes: list[str], seed: int) -> tuple[Classifier, Recipe]:
         """The model, whose classifiers may yet be for other classes, and the recipe as resolved for it."""
@@ -117,7 +128,7 @@ class Settings:
             "pretrained_backbone", self.recorded.get("pretrained_backbone", True)
         )
         record = {"method": self.method, **model.factory_args, "pretrained_backbone": pretrained}
-        record = json.loads(json.dumps(record | asdict(recipe) | facts))
+        record = json.loads(json.dumps(record | _flat(recipe) | facts))
         differences = [
             _difference(key, old, record[key])
             for key, old in self.recorded.items()

@@ -1,19 +1,19 @@
 """Argument checks, worded alike everywhere: the rule, then the value received."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from numbers import Integral, Real
 from typing import Any
 
 from torch import Tensor
 
 
-def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
-    if value not in choices:
+def check_choice(name: str, value: object, choices: Collection[object]) -> None:
+    if value not in tuple(choices):
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
 
 
 def check_count(name: str, value: Any, minimum: int = 1) -> int:
-    if type(value) is not int and (isinstance(value, bool) or not isinstance(value, Integral)):
+    if isinstance(value, bool) or not isinstance(value, (int, Integral)):
         raise TypeError(f"{name} must be an int, got {value!r}")
     if int(value) < minimum:
         raise ValueError(f"{name} must be at least {minimum}, got {value}")
@@ -40,15 +40,13 @@ def check_pair(name: str, value: int | Sequence[int]) -> tuple[int, int]:
 
 def check_tensor(name: str, value: object, *layouts: str, floating: bool = True) -> None:
     """Require a tensor with the rank of one of `layouts`, each written like "(B, N, C)"."""
+    shapes, ranks = " or ".join(layouts), [layout.count(",") + 1 for layout in layouts]
     if not isinstance(value, Tensor):
-        raise TypeError(
-            f"{name} must be a tensor of shape {' or '.join(layouts)}, got {type(value).__name__}"
-        )
-    if value.ndim not in [layout.count(",") + 1 for layout in layouts]:
-        raise ValueError(
-            f"{name} must have shape {' or '.join(layouts)}, got {tuple(value.shape)}; "
-            "a single sample needs a batch axis: x[None]"
-        )
+        raise TypeError(f"{name} must be a tensor of shape {shapes}, got {type(value).__name__}")
+    if value.ndim not in ranks:
+        too_many = "fold the frames or other extra axes into the batch: x.flatten(0, 1)"
+        fix = too_many if value.ndim > max(ranks) else "a single sample needs a batch axis: x[None]"
+        raise ValueError(f"{name} must have shape {shapes}, got {tuple(value.shape)}; {fix}")
     if floating and not value.is_floating_point():
         raise TypeError(f"{name} must be floating point, got {value.dtype}; convert it with .float()")
 

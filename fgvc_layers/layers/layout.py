@@ -1,17 +1,15 @@
-"""Views and groupings of feature maps."""
+"""Views of a stage as tokens or as a map, and the precision that sums over it take."""
 
 import math
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
+import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
-from fgvc_layers.functional.checks import check_choice, check_count, check_tensor
-from fgvc_layers.functional.dispatch import is_eager_cpu
-
-# A group this size, with its float32 temporaries, stays in a CPU's last-level cache.
-_GROUP_ELEMENTS = 2**19
+from fgvc_layers.layers.checks import check_choice, check_count, check_tensor
+from fgvc_layers.layers.dispatch import is_exporting
 
 
 def check_layout(num_prefix_tokens: int, input_fmt: str) -> tuple[int, str]:
@@ -41,8 +39,7 @@ def as_tokens(x: Tensor, num_prefix_tokens: int = 0, input_fmt: str = "NCHW") ->
     x = without_prefix(x, num_prefix_tokens, input_fmt)
     if x.ndim == 3:
         return x
-    # Not einops: this stands before every kernel's launch, where microseconds count.
-    return (x.permute(0, 2, 3, 1) if input_fmt == "NCHW" else x).flatten(1, 2)
+    return rearrange(x, "b c h w -> b (h w) c" if input_fmt == "NCHW" else "b h w c -> b (h w) c")
 
 
 def as_map(x: Tensor, num_prefix_tokens: int = 0, input_fmt: str = "NCHW") -> Tensor:
@@ -59,9 +56,11 @@ def as_map(x: Tensor, num_prefix_tokens: int = 0, input_fmt: str = "NCHW") -> Te
     return rearrange(x, "b (h w) c -> b c h w", h=side)
 
 
-def as_column(tokens: Tensor) -> Tensor:
-    """View tokens (B, N, C) as a map (B, C, N, 1) that torch's operators know to be channels-last."""
-    return tokens.unsqueeze(2).permute(0, 3, 1, 2)
+def global_max(maps: Tensor) -> Tensor:
+    """Each channel's largest value in (B, C, H, W): (B, C). Of tied values, the first gets the gradient."""
+    if maps.is_cpu and maps.stride(1) == 1 and not is_exporting():
+        return F.adaptive_max_pool2d(maps, 1).flatten(1)  # a CPU's only vectorised argmax across rows
+    return maps.flatten(2).max(2).values if maps.requires_grad else maps.amax((2, 3))
 
 
 def working_dtype(x: Tensor) -> torch.dtype:
@@ -72,14 +71,3 @@ def working_dtype(x: Tensor) -> torch.dtype:
 def without_autocast(x: Tensor) -> AbstractContextManager[object]:
     is_on = not x.is_meta and torch.is_autocast_enabled(x.device.type)
     return torch.autocast(x.device.type, enabled=False) if is_on else nullcontext()
-
-
-def sample_groups(x: Tensor, *alongside: Tensor) -> list[tuple[Tensor, ...]]:
-    """Cut the batch, and `alongside` like it, so that several passes over a group cost one trip to memory.
-
-    Only an eager CPU gains by it: anything else takes the batch whole.
-    """
-    if not is_eager_cpu(x) or x.numel() <= _GROUP_ELEMENTS:
-        return [(x, *alongside)]
-    size = max(1, _GROUP_ELEMENTS * len(x) // x.numel())
-    return list(zip(*(tensor.split(size) for tensor in (x, *alongside)), strict=True))

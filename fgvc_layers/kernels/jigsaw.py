@@ -1,65 +1,60 @@
 """The jigsaw as one read and one write, in the widest words that the tiles allow."""
 
 import math
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton import cdiv
 
-from fgvc_layers.kernels.launching import launch
-from fgvc_layers.kernels.tiling import cdiv, fit, split_program
+from fgvc_layers.kernels.tiling import fit, split_program
 
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _BLOCK_WORDS = 512
 
 
-def ranks(keys: Tensor) -> Tensor:
-    count = keys.shape[-1]
-    result = torch.empty_like(keys, dtype=torch.int64, memory_format=torch.contiguous_format)
-    block = fit(count, 16)
-    programs = keys.numel() // count * cdiv(count, block)
-    launch(_rank_kernel, programs, (keys.contiguous(), result), count, BLOCK=block, ALL=fit(count))
-    return result
-
-
+@torch.library.custom_op("fgvc_layers::move_tiles", mutates_args=())
 def move_tiles(
-    planes: Tensor, permutation: Tensor, rows: int, columns: int, top: int, left: int, tile_width: int
-) -> Tensor:
+    planes: Tensor, permutation: Tensor, rows: int, columns: int, top: int, left: int, tile_height: int,
+    tile_width: int,
+) -> Tensor:  # fmt: skip
+    """Rearrange the grid of tiles that starts at (top, left) in each plane of (B, P, H, W)."""
     planes = planes.resolve_conj().resolve_neg()
+    if planes.element_size() not in _WORDS:  # complex128 is two words, and only adjacent ones can be split
+        planes = planes.clone(memory_format=torch.contiguous_format)
     shuffled = planes.new_empty(planes.shape)
-    size = planes.element_size()
+    word = size = planes.element_size()
     if planes.stride(3) == 1:
         lengths = (left, tile_width, planes.shape[3], planes.storage_offset(), *planes.stride()[:3])
         word = math.gcd(8, *(length * size for length in lengths))
-    elif size in _WORDS:
-        word = size
-    else:  # complex128 is two words, and only adjacent elements can be split
-        dense = planes.clone(memory_format=torch.contiguous_format)
-        return move_tiles(dense, permutation, rows, columns, top, left, tile_width)
     source, target = planes.view(_WORDS[word]), shuffled.view(_WORDS[word])
 
     batch, depth, height, width = source.shape
     block_x = fit(width, 64)
     block_y = fit(height, _BLOCK_WORDS // block_x)
-    launch(
-        _move_kernel, batch * depth * cdiv(height, block_y) * cdiv(width, block_x),
-        (source, target, permutation), depth, height, width, *source.stride(), *permutation.stride(),
-        rows, columns, top, left * size // word, height // rows, tile_width * size // word,
-        BLOCK_Y=block_y, BLOCK_X=block_x,
-    )  # fmt: skip
+    with torch.cuda.device_of(planes):
+        _move_kernel[(batch * depth * cdiv(height, block_y) * cdiv(width, block_x),)](
+            source, target, permutation, depth, height, width, *source.stride(), *permutation.stride(),
+            rows, columns, top, left * size // word, tile_height, tile_width * size // word,
+            BLOCK_Y=block_y, BLOCK_X=block_x,
+        )  # fmt: skip
     return shuffled
 
 
-@triton.jit
-def _rank_kernel(keys, result, count, BLOCK: tl.constexpr, ALL: tl.constexpr):
-    """Counts the keys that come before each one, which for so few beats a sort."""
-    row, block = split_program(tl.cdiv(count, BLOCK))
-    i, j = block.to(tl.int32) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, ALL)[None, :]
-    own = tl.load(keys + row * count + i, mask=i < count)[:, None]
-    others = tl.load(keys + row * count + j, mask=j < count, other=float("inf"))
-    before = (others < own) | ((others == own) & (j < i[:, None]))
-    tl.store(result + row * count + i, tl.sum(before.to(tl.int32), 1), mask=i < count)
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _, permutation, *ctx.geometry = inputs
+    ctx.save_for_backward(permutation)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    """The gradient is the inverse jigsaw."""
+    return move_tiles(grad, ctx.saved_tensors[0].argsort(), *ctx.geometry), *[None] * 7
+
+
+move_tiles.register_fake(lambda planes, *_: planes.new_empty(planes.shape))
+move_tiles.register_autograd(_backward, setup_context=_save)
 
 
 @triton.jit

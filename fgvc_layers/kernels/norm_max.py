@@ -1,76 +1,120 @@
-"""BatchNorm, ReLU and a global max: each way, one pass over the map and one small kernel per channel."""
+"""BatchNorm, ReLU and a global max, fused: each way, one pass over the map and one small kernel.
+
+BatchNorm is monotone in each channel, so the pooling can come first: take the largest value where
+the scale is positive and the smallest where it is negative, and normalise only that one.
+"""
+
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton import cdiv
 
-from fgvc_layers.kernels.launching import launch
-from fgvc_layers.kernels.tiling import cdiv, fit, load_tile, load_vector, span, split_program, tile_shape
+from fgvc_layers.kernels.tiling import fit, load_tile, load_vector, span, split_program
 
 _SMALL_BLOCK_B, _SMALL_BLOCK_C = 16, 64
 
 
-def pool_then_normalise(
+@torch.library.custom_op("fgvc_layers::norm_relu_max", mutates_args=())
+def norm_relu_max(
     x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor | None, variance: Tensor | None, eps: float
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    batch, count, channels = x.shape
-    weight, bias = weight.contiguous(), bias.contiguous()
-    pooled, place = x.new_empty(batch, channels), x.new_empty(batch, channels, dtype=torch.int64)
-    extreme, means, squares, standardised = (torch.empty_like(place, dtype=torch.float32) for _ in range(4))
-    used_mean, used_variance = extreme.new_empty(channels), extreme.new_empty(channels)
-    batch_statistics = mean is None or variance is None
+    """Pool x (B, N, C) to (B, C), normalised by `mean` and `variance`, or else by the batch's.
+
+    Also returns each winner's index and standardised value, and the mean and biased variance used.
+    """
+    (batch, count, channels), weight, bias = x.shape, weight.contiguous(), bias.contiguous()
+    pooled, index, standardised, used_mean, used_variance = outputs = _outputs(x)
+    extreme, means, squares = (torch.empty_like(standardised) for _ in range(3))
     if mean is not None and variance is not None:
         means, squares = mean.contiguous(), variance.contiguous()
+    block_n, block_c = _tile(x, elements=2048, widest=256 if x.stride(1) == 1 else 32)
+    with torch.cuda.device_of(x):
+        _pool_kernel[(batch * cdiv(channels, block_c),)](
+            x, weight, index, extreme, means, squares, count, channels, *x.stride(),
+            MOMENTS=mean is None, BLOCK_N=block_n, BLOCK_C=block_c,
+        )  # fmt: skip
+        _normalise_kernel[(cdiv(channels, _SMALL_BLOCK_C),)](
+            extreme, means, squares, weight, bias, pooled, standardised, used_mean, used_variance,
+            eps, batch, count, channels,
+            MOMENTS=mean is None, BLOCK_B=fit(batch, _SMALL_BLOCK_B), BLOCK_C=_SMALL_BLOCK_C,
+        )  # fmt: skip
+    return outputs
 
-    block_n, block_c = tile_shape(x, elements=2048, widest=256 if x.stride(1) == 1 else 32)
-    launch(
-        _pool_kernel, batch * cdiv(channels, block_c), (x, weight, place, extreme, means, squares),
-        count, channels, *x.stride(), MOMENTS=batch_statistics, BLOCK_N=block_n, BLOCK_C=block_c,
-    )  # fmt: skip
-    launch(
-        _normalise_kernel, cdiv(channels, _SMALL_BLOCK_C),
-        (extreme, means, squares, weight, bias, pooled, standardised, used_mean, used_variance),
-        eps, batch, count, channels,
-        MOMENTS=batch_statistics, BLOCK_B=fit(batch, _SMALL_BLOCK_B), BLOCK_C=_SMALL_BLOCK_C,
-    )  # fmt: skip
-    return pooled, place, standardised, used_mean, used_variance
 
-
-def spread_gradient(
-    x: Tensor,
-    grad: Tensor,
-    pooled: Tensor,
-    place: Tensor,
-    standardised: Tensor,
-    weight: Tensor,
-    mean: Tensor,
-    variance: Tensor,
-    eps: float,
-    batch_statistics: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
-    batch, count, channels = x.shape
-    spikes, grad_x = torch.empty_like(standardised), torch.empty_like(x)
-    grad_weight, grad_bias, slope, intercept = (torch.empty_like(mean) for _ in range(4))
-    launch(
-        _coefficient_kernel, cdiv(channels, _SMALL_BLOCK_C),
-        (grad, pooled, standardised, weight.contiguous(), variance,
-         spikes, grad_weight, grad_bias, slope, intercept),
-        eps, 1 / (batch * count), batch, channels, *grad.stride(),
-        BLOCK_B=fit(batch, _SMALL_BLOCK_B), BLOCK_C=_SMALL_BLOCK_C,
-    )  # fmt: skip
-    block_n, block_c = tile_shape(x, elements=4096, widest=128)
-    launch(
-        _spread_kernel, batch * cdiv(count, block_n) * cdiv(channels, block_c),
-        (x, grad_x, place, spikes, mean, slope, intercept), count, channels,
-        *x.stride(), *grad_x.stride(), LINE=batch_statistics, BLOCK_N=block_n, BLOCK_C=block_c,
-    )  # fmt: skip
+@torch.library.custom_op("fgvc_layers::norm_relu_max_backward", mutates_args=())
+def norm_relu_max_backward(
+    x: Tensor, grad: Tensor, weight: Tensor, pooled: Tensor, index: Tensor, standardised: Tensor,
+    mean: Tensor, variance: Tensor, eps: float, batch_statistics: bool,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    """The gradients of x, weight and bias. That of x is linear in x, plus a spike at each winner."""
+    (batch, count, channels), (grad_x, grad_weight, grad_bias) = x.shape, _gradients(x)
+    spikes, slope, intercept = map(torch.empty_like, (standardised, mean, mean))
+    block_n, block_c = _tile(x, elements=4096, widest=128)
+    with torch.cuda.device_of(x):
+        _coefficient_kernel[(cdiv(channels, _SMALL_BLOCK_C),)](
+            grad, pooled, standardised, weight.contiguous(), variance, spikes, grad_weight, grad_bias,
+            slope, intercept, eps, 1 / (batch * count), batch, channels, *grad.stride(),
+            BLOCK_B=fit(batch, _SMALL_BLOCK_B), BLOCK_C=_SMALL_BLOCK_C,
+        )  # fmt: skip
+        _gradient_kernel[(batch * cdiv(count, block_n) * cdiv(channels, block_c),)](
+            x, grad_x, index, spikes, mean, slope, intercept, count, channels, *x.stride(), *grad_x.stride(),
+            MOMENTS=batch_statistics, BLOCK_N=block_n, BLOCK_C=block_c,
+        )  # fmt: skip
     return grad_x, grad_weight, grad_bias
+
+
+@norm_relu_max.register_fake
+def _outputs(x: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    pooled = x.new_empty(x.shape[0], x.shape[2])
+    index, standardised = (torch.empty_like(pooled, dtype=dtype) for dtype in (torch.int64, torch.float32))
+    return pooled, index, standardised, standardised.new_empty(x.shape[2]), standardised.new_empty(x.shape[2])
+
+
+@norm_relu_max_backward.register_fake
+def _gradients(x: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    grad_weight = x.new_empty(x.shape[2], dtype=torch.float32)
+    return torch.empty_like(x), grad_weight, torch.empty_like(grad_weight)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    x, weight, bias, mean, _, ctx.eps = inputs
+    ctx.batch_statistics = mean is None
+    ctx.save_for_backward(x, weight, bias, *output)
+    ctx.mark_non_differentiable(*output[1:])
+
+
+def _backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+    x, weight, bias, *saved = ctx.saved_tensors
+    if torch.is_grad_enabled():  # a second derivative is coming, which only plain operations have
+        moments = [None if ctx.batch_statistics else moment.to(weight.dtype) for moment in saved[-2:]]
+
+        def plain(x: Tensor, *affine: Tensor) -> Tensor:
+            return F.batch_norm(x.mT, *moments, *affine, ctx.batch_statistics, 0, ctx.eps).max(2)[0].relu()
+
+        return *torch.func.vjp(plain, x, weight, bias)[1](grad), None, None, None
+    return *norm_relu_max_backward(x, grad, weight, *saved, ctx.eps, ctx.batch_statistics), None, None, None
+
+
+norm_relu_max.register_autograd(_backward, setup_context=_save)
+
+
+def _tile(x: Tensor, elements: int, widest: int) -> tuple[int, int]:
+    """(tokens, channels) of a tile of about `elements`, up to `widest` along the axis adjacent in memory."""
+    _, count, channels = x.shape
+    if x.stride(1) < x.stride(2):
+        block_n = fit(count, widest)
+        return block_n, fit(channels, elements // block_n)
+    block_c = fit(channels, widest)
+    return fit(count, elements // block_c), block_c
 
 
 @triton.jit
 def _pool_kernel(
-    x, weight, place, extreme, means, squares, count, channels, stride_b, stride_n, stride_c,
+    x, weight, index, extreme, means, squares, count, channels, stride_b, stride_n, stride_c,
     MOMENTS: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_C: tl.constexpr,
 ):  # fmt: skip
     """Each lane keeps its own running extreme and Welford moments; the lanes meet once, at the end."""
@@ -98,7 +142,7 @@ def _pool_kernel(
 
     winner = tl.min(tl.where(best == tl.max(best, 0)[None, :], best_n, 0x7FFFFFFF), 0).to(tl.int64)
     slot, valid = b * channels + c, c < channels
-    tl.store(place + slot, winner, mask=valid)
+    tl.store(index + slot, winner, mask=valid)
     tl.store(
         extreme + slot,
         tl.load(sample + winner * stride_n + c * stride_c, mask=valid).to(tl.float32),
@@ -172,19 +216,19 @@ def _coefficient_kernel(
 
 
 @triton.jit
-def _spread_kernel(
-    x, grad_x, place, spikes, mean, slope, intercept, count, channels,
+def _gradient_kernel(
+    x, grad_x, index, spikes, mean, slope, intercept, count, channels,
     stride_b, stride_n, stride_c, grad_stride_b, grad_stride_n, grad_stride_c,
-    LINE: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_C: tl.constexpr,
+    MOMENTS: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_C: tl.constexpr,
 ):  # fmt: skip
     across = tl.cdiv(channels, BLOCK_C)
     b, block = split_program(tl.cdiv(count, BLOCK_N) * across)
     n, c = span(block // across * BLOCK_N, BLOCK_N), span(block % across * BLOCK_C, BLOCK_C)
-    winner = tl.load(place + b * channels + c, mask=c < channels, other=0)
+    winner = tl.load(index + b * channels + c, mask=c < channels, other=0)
     result = tl.where(
         n[:, None] == winner[None, :], load_vector(spikes + b * channels, c, channels)[None, :], 0.0
     )
-    if LINE:
+    if MOMENTS:
         tile, _ = load_tile(x + b * stride_b, n, c, count, channels, stride_n, stride_c)
         tile -= load_vector(mean, c, channels)[None, :]
         result += (
