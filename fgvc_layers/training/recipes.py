@@ -45,6 +45,7 @@ class Recipe:
         layer_decay: The backbone's rate falls by this factor for each twelfth of its depth, from the top.
         freeze_norms: Keep the statistics of the backbone's BatchNorms; "auto" does where it has learned any.
         balance: Learn every class as if all had equally many photos.
+        flip: Mirror training photos at random. Turn it off where left and right tell classes apart.
         loss_options: Keywords for the model's `losses`, which its method registers.
     """
 
@@ -66,6 +67,7 @@ class Recipe:
     layer_decay: float = 1.0
     freeze_norms: bool | str = False
     balance: bool = False
+    flip: bool = True
     loss_options: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -75,7 +77,7 @@ class Recipe:
         check_choice("loss", self.loss, ("cross_entropy", "map"))
         check_choice("crop_mode", self.crop_mode, ("center", "squash"))
         check_choice("freeze_norms", self.freeze_norms, ("auto", True, False))
-        for name in ("trivial_augment", "frozen_fit", "balance"):
+        for name in ("trivial_augment", "frozen_fit", "balance", "flip"):
             check_choice(name, getattr(self, name), (True, False))
         for name in ("warmup", "label_smoothing", "min_crop_area", "layer_decay"):
             check_fraction(name, getattr(self, name))
