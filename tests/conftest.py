@@ -1,4 +1,3 @@
-import importlib
 import os
 
 import pytest
@@ -10,7 +9,7 @@ if not HAS_CUDA:
     os.environ["TRITON_INTERPRET"] = "1"
 
 # timm imports Triton, which reads that variable.
-from fgvc_layers.functional import dispatch  # noqa: E402
+from fgvc_layers.layers import dispatch, stage_head  # noqa: E402
 from fgvc_layers.models import METHODS  # noqa: E402
 from fgvc_layers.workflow import train  # noqa: E402
 from tests import tiny  # noqa: E402
@@ -30,15 +29,6 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-LAUNCHERS = {
-    "similarity": ["cosine_scores", "distance_scores"],
-    "pairs": ["l2_scores"],
-    "selection": ["top_tokens", "spread_tokens"],
-    "few_tokens": ["score_and_keep"],
-    "tiles": ["move_tiles", "ranks"],
-    "norm_pool": ["pool_then_normalise", "spread_gradient"],
-}
-
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not HAS_CUDA:
@@ -51,11 +41,6 @@ def seeded():
 
 
 @pytest.fixture(autouse=True)
-def receipts_stay_out_of_the_home_folder(monkeypatch, tmp_path_factory):
-    monkeypatch.setenv("TORCH_HOME", str(tmp_path_factory.getbasetemp() / "torch"))
-
-
-@pytest.fixture(autouse=True)
 def methods_of_a_test_are_forgotten():
     before = dict(METHODS)
     yield
@@ -65,20 +50,29 @@ def methods_of_a_test_are_forgotten():
 
 @pytest.fixture
 def launches(monkeypatch):
-    """The names of the kernel launchers called, on inputs of any size. Without a GPU, in the interpreter."""
+    """Turns the kernels on, without a GPU in Triton's interpreter. Lists the operators that launch one."""
     pytest.importorskip("triton")
-    monkeypatch.setattr(dispatch, "LAUNCH_BOUND_ELEMENTS", 0)
+    from fgvc_layers.kernels import jigsaw, norm_max, score_topk
+
+    monkeypatch.setattr(stage_head, "FUSED_ELEMENTS", 0)
+    monkeypatch.delenv("FGVC_LAYERS_NO_KERNELS", raising=False)
     if not HAS_CUDA:
-        monkeypatch.setattr(dispatch, "runs_triton", lambda device: True)
+        monkeypatch.setattr(dispatch, "triton_runs_on", lambda device: True)
     called = []
 
-    def spy(launcher):
-        return lambda *args: called.append(launcher.__name__) or launcher(*args)
+    def spy(name, kernel):
+        launch = kernel.run
 
-    for module_name, names in LAUNCHERS.items():
-        module = importlib.import_module(f"fgvc_layers.kernels.{module_name}")
-        for name in names:
-            monkeypatch.setattr(module, name, spy(getattr(module, name)))
+        def run(*args, **options):
+            called.append(name)
+            return launch(*args, **options)
+
+        monkeypatch.setattr(kernel, "run", run)
+
+    spy("score_topk", score_topk._top_kernel)
+    spy("move_tiles", jigsaw._move_kernel)
+    spy("norm_relu_max", norm_max._pool_kernel)
+    spy("norm_relu_max_backward", norm_max._gradient_kernel)
     return called
 
 
@@ -86,11 +80,11 @@ def launches(monkeypatch):
 def device(request, monkeypatch):
     """Runs a test on each path, and fails it unless that path is the one that ran."""
     if request.param == "pytorch":
-        assert not dispatch.uses_kernel(torch.ones(1))
+        assert not dispatch.use_triton(torch.ones(1))
         yield "cpu"
         return
     called = request.getfixturevalue("launches")
-    monkeypatch.setenv(dispatch.NO_KERNELS_VARIABLE, "0" if request.param == "triton" else "1")
+    monkeypatch.setenv("FGVC_LAYERS_NO_KERNELS", "0" if request.param == "triton" else "1")
     yield "cuda" if HAS_CUDA else "cpu"
     assert bool(called) == (request.param == "triton")
 
