@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import cycle, islice
+from statistics import fmean
 from typing import Any
 
 import timm
@@ -12,8 +13,7 @@ from torch import Tensor, fx, nn
 from fgvc_layers.layers.checks import check_count, check_pair, check_tensor
 from fgvc_layers.models.hooked_stages import HookedStages, output_as_map
 from fgvc_layers.models.probe import blank_image, evaluating, first_tensor
-from fgvc_layers.models.timm_networks import create_network
-from fgvc_layers.models.timm_stages import TimmStages
+from fgvc_layers.models.timm_stages import TimmStages, create_network
 
 # A saved model's `backbone` starts with this where the user supplied the network.
 USER_MODULE = "module:"
@@ -45,9 +45,9 @@ class Backbone(nn.Module):
     [(4, 4), (2, 2)]
     """
 
-    fixed: set[str]  # the arguments that the caller passed; see `register`
+    fixed: set[str]  # the keywords that the caller passed, so that `register` can tell the hard-coded ones
 
-    @torch.inference_mode(False)  # the probe reads an autograd graph
+    @torch.inference_mode(False)  # finding the stages needs an autograd graph
     def __init__(
         self,
         backbone: str | nn.Module,
@@ -66,19 +66,19 @@ class Backbone(nn.Module):
         super().__init__()
         self.input_size = (check_count("in_chans", in_chans), *check_pair("img_size", img_size))
         self.args: dict[str, Any] = {"img_size": list(self.input_size[1:]), "in_chans": in_chans}
-        name = _name_of(backbone)
+        name = self.args["backbone"] = _name_of(backbone)
         try:
             if isinstance(backbone, str):
-                backbone, args = create_network(
+                backbone, resolved = create_network(
                     name, pretrained_backbone, self.input_size, drop_path_rate, backbone_args or {}, cache_dir
                 )
+                self.args |= resolved
             elif backbone_args or drop_path_rate not in ("auto", 0):
                 raise ValueError("backbone_args and drop_path_rate are for timm names; build it with them")
-            else:
-                args = {"backbone": name}
-            self.args |= args
             self.net: Any = backbone
-            self.pooled, image = pooled, blank_image(self.net, self.input_size)
+            self.pooled, self.resize_to_patches = pooled, resize_to_patches
+            self.patching = _patching(self.net)
+            image = _fit_patches(blank_image(self.net, self.input_size), *self.patching)
             with evaluating(self.net), torch.no_grad():
                 self.adapter = self._adapt(image, stages, num_stages)
                 self.num_features = self.adapter.pool(self.net, image).shape[1] if pooled else 0
@@ -92,8 +92,7 @@ class Backbone(nn.Module):
         self.channels = [shape[0] for shape in self.adapter.shapes]
         self.sizes = [(shape[1], shape[2]) for shape in self.adapter.shapes]
         self.taps = nn.ModuleList(nn.Identity() for _ in self.stages)
-        self.patch = _patch_size(self.net) if resize_to_patches else (1, 1)
-        self.args.update(stages=self.stages, pretrained_backbone=False, resize_to_patches=resize_to_patches)
+        self.args.update(stages=self.stages, pretrained_backbone=False)
         timm_args = self.args.get("backbone_args", {})
         is_flexible = timm_args.get("dynamic_img_size") or timm_args.get("strict_img_size") is False
         self.fixed_input_size = bool(self.source_cfg.get("fixed_input_size")) and not is_flexible
@@ -121,13 +120,11 @@ class Backbone(nn.Module):
 
     def data_config(self) -> dict[str, Any]:
         """The preprocessing that the pretrained weights expect."""
-        config = {key: self.source_cfg[key] for key in ("interpolation", "crop_pct", "crop_mode")}
+        cfg, channels = self.source_cfg, self.input_size[0]
+        config = {key: cfg[key] for key in ("interpolation", "crop_pct", "crop_mode")}
         for key in ("mean", "std"):
             # To match how timm adapts the first convolution: merged for one channel, repeated for more.
-            values, channels = self.source_cfg[key], self.input_size[0]
-            config[key] = (
-                (sum(values) / len(values),) if channels == 1 else tuple(islice(cycle(values), channels))
-            )
+            config[key] = (fmean(cfg[key]),) if channels == 1 else tuple(islice(cycle(cfg[key]), channels))
         return config
 
     def forward(self, images: Tensor, stage: int | None = None) -> list[Tensor]:
@@ -152,7 +149,8 @@ class Backbone(nn.Module):
     def _prepare(self, images: Tensor, pooled: bool = False) -> Tensor:
         if pooled and not self.pooled:
             raise ValueError("the pooled feature needs the whole network; build it with pooled=True")
-        return _fit_patches(check_images(images, self.input_size, self.fixed_input_size), self.patch)
+        images = check_images(images, self.input_size, self.fixed_input_size)
+        return _fit_patches(images, *self.patching) if self.resize_to_patches else images
 
     def _tapped(self, maps: list[Tensor], wanted: list[int]) -> list[Tensor]:
         return [self.taps[i](stage_map) for i, stage_map in zip(wanted, maps, strict=True)]
@@ -162,14 +160,14 @@ class Backbone(nn.Module):
         if not self.pooled:
             return list(self.taps)
         with evaluating(self.net):  # the pooled feature bypasses the taps
-            layers = self.adapter.layers(self.net, blank_image(self.net, self.input_size))
+            layers = self.adapter.layers(self.net, self._prepare(blank_image(self.net, self.input_size)))
         return [tap if layer is None else layer for layer, tap in zip(layers, self.taps, strict=True)]
 
     def as_map(self, output: Any, stage: int) -> Tensor:
         """The output of `stage_layers()[stage]`, or its gradient, as a map (B, C, H, W)."""
         output = first_tensor(output)
         is_nhwc = output.shape[1:] == (*self.sizes[stage], self.channels[stage])
-        if len(set(output.shape[1:])) == 1:  # a cube's shape cannot tell
+        if len(set(output.shape[1:])) == 1:  # C = H = W, so the shape does not show the layout
             is_nhwc = self.pooled and self.adapter.layout == "NHWC"
         return output_as_map(output, "NHWC" if is_nhwc else "NCHW", self.sizes[stage])
 
@@ -187,22 +185,24 @@ def _name_of(backbone: str | nn.Module) -> str:
     return backbone
 
 
-def _patch_size(net: nn.Module) -> tuple[int, ...]:
-    """The stride of a first convolution that cuts the image into patches and drops the rest; else 1."""
+def _patching(net: nn.Module) -> tuple[Sequence[int], bool]:
+    """The network's patch size if it ignores partial patches, else (1, 1); and if it may check the size."""
     conv = next((module for module in net.modules() if isinstance(module, nn.Conv2d)), None)
     pads = any(getattr(module, "dynamic_img_pad", False) for module in net.modules())
-    return conv.stride if conv and conv.kernel_size == conv.stride and not pads else (1, 1)
+    if conv is None or conv.kernel_size != conv.stride or conv.padding not in ((0, 0), "valid") or pads:
+        return (1, 1), False
+    return conv.stride, all(getattr(module, "strict_img_size", True) for module in net.modules())
 
 
 @fx.wrap
-def _fit_patches(images: Tensor, patch: Sequence[int]) -> Tensor:
-    """Shrink the images to whole patches. The padding is never read, and keeps the expected size."""
+def _fit_patches(images: Tensor, patch: Sequence[int], keep_size: bool) -> Tensor:
+    """Shrink the images to whole patches. `keep_size` pads them back, with pixels that are never read."""
     height, width = images.shape[2:]
     rows, columns = height % patch[0], width % patch[1]
     if not rows and not columns:
         return images
     shrunk = F.interpolate(images, (height - rows, width - columns), mode="bilinear")
-    return F.pad(shrunk, (0, columns, 0, rows))
+    return F.pad(shrunk, (0, columns, 0, rows)) if keep_size else shrunk
 
 
 @fx.wrap

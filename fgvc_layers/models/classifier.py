@@ -2,10 +2,12 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
+import torch
 from timm.models import group_parameters
 from torch import Tensor, nn
 
@@ -14,6 +16,7 @@ from fgvc_layers.models.backbone import Backbone
 from fgvc_layers.models.probe import recording
 
 NET_PREFIX = "backbone.net."
+ADDED_POSITION = ".added_position"  # how the name of TransIFC's position embedding ends
 
 Criterion = Callable[[Tensor, Tensor], Tensor]
 Forward = Callable[..., Any]
@@ -25,8 +28,8 @@ class Classifier(nn.Module, ABC):
     A method needs only `forward_features`; docs/extending.md has a whole one.
 
     Args:
-        num_features: The width of `forward_features`. Given here, `replace_classifier` builds the
-            classifier at once. A model that builds its heads later sets the attribute itself.
+        num_features: The width of `forward_features`. If it is given, `replace_classifier` is called at
+            once. A model that builds its heads later sets the attribute itself.
         drop_rate: Dropout on the features, in `drop`.
         img_size: The model's input, where that is not the backbone's.
 
@@ -35,12 +38,15 @@ class Classifier(nn.Module, ABC):
         sums_classifiers: Whether the logits are the sum of those of `get_classifier`'s layers. The
             frozen fit then weighs them against each other; otherwise it fits each alone.
         pretrained_cfg: timm's record of the preprocessing and the class names.
+        unknown_check: What training measured to recognise photos of no known class; otherwise empty.
         folder: Where the model was loaded from or trained into, if anywhere.
+        unknown_check: What training measured, by which `predict` marks a photo as unknown.
     """
 
     min_batch_size = 1
     sums_classifiers = False
     folder: Path | None = None
+    unknown_check: Mapping[str, Tensor] = {}
 
     def __init__(
         self,
@@ -64,8 +70,9 @@ class Classifier(nn.Module, ABC):
             "num_classes": self.num_classes,
             "fixed_input_size": backbone.fixed_input_size,
             "first_conv": [NET_PREFIX + name for name in first_convs],
-            "factory_args": args,  # here, so that they survive timm's own ways of saving too
+            "factory_args": args,  # in this dict, so that timm's `save_for_hf` keeps them too
         }
+        self.unknown_check: dict[str, Tensor] = {}
         self.drop = nn.Dropout(check_fraction("drop_rate", drop_rate))
         if num_features is not None:
             self.num_features = num_features
@@ -88,29 +95,37 @@ class Classifier(nn.Module, ABC):
 
     def replace_classifier(self, num_classes: int) -> None:
         """Put new layers in the place of `get_classifier`'s."""
-        self.fc = new_linear(self.num_features, num_classes, like=self.backbone)
+        self.fc = self.new_linear(self.num_features, num_classes)
+
+    def new_linear(self, in_features: int, num_classes: int) -> nn.Module:
+        """A classifier with this model's device, dtype and mode; for no classes, the identity."""
+        layer = nn.Linear(in_features, num_classes) if num_classes else nn.Identity()
+        return layer.to(next(self.backbone.parameters())).train(self.training)
 
     def classifier_inputs(self, features: Tensor) -> list[Tensor]:
-        """What each of `get_classifier`'s layers reads of `forward_features`' result, in eval mode."""
+        """The input of each layer in `classifiers()`, given `forward_features`' result in eval mode."""
         layers = list(self.classifiers().values())
         if type(self).forward_head is Classifier.forward_head and self.get_classifier() in layers:
             return [features]
-        with recording(layers, lambda layer, inputs, output: inputs[0]) as calls:  # a head that does not say
-            self.forward_head(features)
-        return [sum(calls[layer]) / len(calls[layer]) for layer in layers]
+        with recording(layers, lambda layer, inputs, output: inputs[0]) as calls:
+            self.forward_head(features)  # a subclass has changed the head, and not overridden this method
+        return [torch.stack(calls[layer]).mean(0) for layer in layers]
 
     def losses(
         self, forward: Forward, images: Tensor, labels: Tensor, criterion: Criterion, *, iteration: int = 0
     ) -> Iterator[Tensor]:
         """Yield the loss of each update on one batch. The weights are updated after each.
 
-        Call `forward`, and not `self`: it is this model as its trainer holds it, in DDP perhaps.
+        Call `forward`, and not `self`: it is this model inside any wrapper, such as DDP.
         An override may take more keywords, which `TrainStep` passes on.
         """
         yield criterion(forward(images), labels)
 
     def losses_variant(self, **options: Any) -> Hashable:
-        """Equal for two batches on which `losses` runs the same layers, and so can share a CUDA graph."""
+        """A key that is equal where `losses` runs the same layers, so that batches can share a CUDA graph.
+
+        `TrainStep` calls it once when it is built, so it is also the place to refuse bad options.
+        """
         return None
 
     def named_logits(self, features: Tensor) -> dict[str, Tensor]:
@@ -162,31 +177,28 @@ class Classifier(nn.Module, ABC):
     def no_weight_decay(self) -> set[str]:
         """The names of embeddings and position tables, which timm's optimisers exempt from decay."""
         listed: set[str] = getattr(self.backbone.net, "no_weight_decay", set)()
-        added = {name for name, _ in self.named_parameters() if _is_added_position(name)}
+        added = {name for name, _ in self.named_parameters() if name.endswith(ADDED_POSITION)}
         return {NET_PREFIX + name for name in listed} | added
 
     def group_matcher(self, coarse: bool = False) -> Callable[[str], int]:
         """From a parameter's name to its depth, for timm's layer-wise decay. New layers are the deepest."""
         net = self.backbone.net
-        if hasattr(net, "group_matcher"):
-            depths = group_parameters(net, net.group_matcher(coarse), reverse=True)
-        else:  # each child is a group, and so is each entry of a list of blocks
-            groups = {n: re.findall(r".*?\.\d+\.|[^.]+", n)[0] for n, _ in net.named_parameters()}
-            order = list(dict.fromkeys(groups.values()))
-            depths = {name: order.index(group) for name, group in groups.items()}
-        by_name = {NET_PREFIX + name: depth for name, depth in depths.items()}
-        return lambda name: by_name.get(name, len(by_name))
+        # Where timm defines no groups, each child is one, and so is each entry of a list of blocks.
+        groups = dict.fromkeys(re.findall(r".*?\.\d+\.|[^.]+", name)[0] for name, _ in net.named_parameters())
+        by_child = {"layers": [(re.escape(group), (depth,)) for depth, group in enumerate(groups)]}
+        matcher = net.group_matcher(coarse) if hasattr(net, "group_matcher") else by_child
+        # The empty name matches no group, and so stands for the new layers.
+        named: Any = SimpleNamespace(named_parameters=lambda: [*net.named_parameters(), ("", None)])
+        depths = group_parameters(named, matcher, reverse=True)
+        return lambda name: depths[name.removeprefix(NET_PREFIX) if name.startswith(NET_PREFIX) else ""]
 
     def parameter_groups(self, backbone_lr: float, head_lr: float) -> list[dict[str, Any]]:
         """Two groups for an optimiser: the pretrained backbone, then the new layers."""
         groups: list[dict[str, Any]] = [{"params": [], "lr": backbone_lr}, {"params": [], "lr": head_lr}]
         for name, parameter in self.named_parameters():
-            groups[not name.startswith(NET_PREFIX) or _is_added_position(name)]["params"].append(parameter)
+            is_new = not name.startswith(NET_PREFIX) or name.endswith(ADDED_POSITION)
+            groups[is_new]["params"].append(parameter)
         return groups
-
-
-def _is_added_position(name: str) -> bool:
-    return name.endswith(".added_position")
 
 
 def unwrap(model: nn.Module) -> Classifier:
@@ -197,14 +209,8 @@ def unwrap(model: nn.Module) -> Classifier:
     raise TypeError(f"model must be or wrap an fgvc_layers Classifier, got {type(model).__name__}")
 
 
-def new_linear(in_features: int, num_classes: int, like: nn.Module) -> nn.Module:
-    """A classifier with the device, dtype and mode of `like`; for no classes, the identity."""
-    layer = nn.Linear(in_features, num_classes) if num_classes else nn.Identity()
-    return layer.to(next(like.parameters())).train(like.training)
-
-
 def renewed(head: nn.Sequential, fresh: nn.Sequential, like: nn.Module) -> nn.Sequential:
-    """`fresh`, with the hidden layers that `head` has learned, where both have any."""
+    """`fresh` on the device of `like`, with all but its last layer taken from the trained `head`."""
     fresh.to(next(like.parameters())).train(like.training)
     for index in range(min(len(head), len(fresh)) - 1):
         fresh[index] = head[index]

@@ -11,28 +11,21 @@ from fgvc_layers.layers.checks import check_pair
 from fgvc_layers.layers.ffa import FFA
 from fgvc_layers.layers.focus_crop import FocusCrop
 from fgvc_layers.models.backbone import Backbone, check_images
-from fgvc_layers.models.classifier import Classifier, new_linear
+from fgvc_layers.models.classifier import Classifier
 from fgvc_layers.models.registry import register
 
 _LOOKS = ("first look", "second look")
 
 
 class Focus(Classifier):
-    """Each look has a linear classifier, and their logits are summed. Build it with `focus`.
-
-    Its features are the two looks' pooled features, joined.
-    """
+    """Sums a linear classifier on each pass's pooled feature. Build it with `focus`."""
 
     sums_classifiers = True
 
-    def __init__(
-        self, backbone: Backbone, num_classes: int, img_size: Sequence[int], drop_rate: float
-    ) -> None:
-        super().__init__(backbone, num_classes, drop_rate=drop_rate, img_size=img_size)
-        self.num_features = len(_LOOKS) * backbone.num_features
+    def __init__(self, backbone: Backbone, num_classes: int, size: Sequence[int], drop_rate: float) -> None:
+        super().__init__(backbone, num_classes, 2 * backbone.num_features, drop_rate=drop_rate, img_size=size)
         self.scorer = FFA(1, "distance")
         self.crop = FocusCrop(backbone.input_size[1:])
-        self.replace_classifier(num_classes)
 
     def first_look(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """The whole image's pooled feature, and the scores (B, h, w) of its last stage's tokens."""
@@ -66,7 +59,7 @@ class Focus(Classifier):
         return self.heads
 
     def replace_classifier(self, num_classes: int) -> None:
-        self.heads = nn.ModuleList(new_linear(self.backbone.num_features, num_classes, self) for _ in _LOOKS)
+        self.heads = nn.ModuleList(self.new_linear(self.backbone.num_features, num_classes) for _ in _LOOKS)
 
 
 @register(recipes={"default": {"img_size": 448}})
@@ -78,14 +71,10 @@ def focus(
     drop_rate: float = 0.0,
     **backbone_options: Any,
 ) -> Focus:
-    """Build a model that looks at the whole image at half its side, then at its subject at that same size.
+    """Build a model that runs the backbone on the image at half its side, then on a crop of its subject.
 
-    The second look is cut from the full image, so a small subject is seen in full detail for less
-    than half the arithmetic of one look at `img_size`.
-
-    Args:
-        drop_rate: Dropout before the classifiers.
-        backbone_options: Those of `Backbone`: `pretrained_backbone`, `stages` and so on.
+    The crop is cut from the full image, so a small subject is seen in full detail for less than half
+    the arithmetic of one pass at `img_size`. `backbone_options` are those of `Backbone`.
 
     >>> focus("resnet18", 10, pretrained_backbone=False, img_size=128)(torch.randn(2, 3, 128, 128)).shape
     torch.Size([2, 10])

@@ -13,7 +13,7 @@ from fgvc_layers.models.probe import first_tensor, recording
 
 
 class _Finished(Exception):
-    """Stops a network once it has given all that was wanted."""
+    """Stops a forward pass after the last stage that is needed."""
 
 
 class HookedStages:
@@ -35,9 +35,7 @@ class HookedStages:
     def maps(self, net: nn.Module, images: Tensor, wanted: list[int]) -> list[Tensor]:
         return [self._as_map(x, images) for x in _outputs(net, [self.stages[i] for i in wanted], images)]
 
-    def pool_with_maps(
-        self, net: nn.Module, images: Tensor, wanted: list[int]
-    ) -> tuple[Tensor, list[Tensor]]:
+    def pool_with_maps(self, net: Any, images: Tensor, wanted: list[int]) -> tuple[Tensor, list[Tensor]]:
         outputs = _outputs(net, self.stages, images)
         maps = [self._as_map(output, images) for output in outputs]
         has_class_token = outputs[-1].ndim == 3 and outputs[-1].shape[1] > maps[-1].shape[2:].numel()
@@ -50,7 +48,7 @@ class HookedStages:
         return [net.get_submodule(name) for name in self.stages]
 
     def _as_map(self, output: Tensor, images: Tensor) -> Tensor:
-        grid = patch_grid(output.shape[1], images.shape[2:]) if output.ndim == 3 else ()
+        grid = _patch_grid(output.shape[1], images.shape[2:]) if output.ndim == 3 else ()
         return output_as_map(output, self.layout, grid)
 
 
@@ -60,7 +58,7 @@ def _outputs(net: nn.Module, names: list[str], images: Tensor) -> list[Tensor]:
     layers, outputs = [net.get_submodule(name) for name in names], list[Tensor]()
 
     def keep(layer: nn.Module, _: Any, output: Any) -> None:
-        if [layer] != layers[len(outputs) :][:1]:
+        if len(outputs) == len(layers) or layer is not layers[len(outputs)]:
             raise ValueError("stages must each run once, and be listed in the order in which they run")
         outputs.append(first_tensor(output))
         if layer is layers[-1] and not is_exporting():  # exporters cannot trace an exception
@@ -89,7 +87,7 @@ def _layout_of(outputs: Sequence[Tensor], image_size: Sequence[int]) -> str:
     return layouts[0] if layouts else "NCHW"
 
 
-def patch_grid(tokens: int, image_size: Sequence[int]) -> tuple[int, int]:
+def _patch_grid(tokens: int, image_size: Sequence[int]) -> tuple[int, int]:
     """The finest grid of square patches that this many tokens can fill. The rest are prefix tokens."""
     height, width = image_size
     grids = ((height // patch, width // patch) for patch in range(1, min(image_size) + 1))

@@ -27,9 +27,7 @@ _POOLS: dict[str, Callable[[int], nn.Module]] = {
 class Plain(Classifier):
     """A network, one pooling and a linear classifier. Build it with `plain`."""
 
-    def __init__(
-        self, backbone: Backbone, num_classes: int, pool: nn.Module | None, drop_rate: float
-    ) -> None:
+    def __init__(self, backbone: Backbone, num_classes: int, pool: Any, drop_rate: float) -> None:
         width = backbone.num_features or getattr(pool, "out_features", backbone.channels[-1])
         super().__init__(backbone, num_classes, width, drop_rate=drop_rate)
         self.pool = pool
@@ -51,11 +49,8 @@ def plain(
 ) -> Plain:
     """Build the bare backbone behind the same interface as the other models.
 
-    Args:
-        pool: "auto" is the backbone's own. "gem", "covariance", "bilinear" and "attention" (timm's
-            `AttentionPoolLatent`) pool its last stage.
-        drop_rate: Dropout before the classifier.
-        backbone_options: Those of `Backbone`: `pretrained_backbone`, `img_size`, `stages` and so on.
+    `pool="auto"` is the backbone's own pooling. "gem", "covariance", "bilinear" and "attention" (timm's
+    `AttentionPoolLatent`) pool its last stage. `backbone_options` are those of `Backbone`.
 
     >>> import torch
     >>> plain("resnet18", 10, pretrained_backbone=False, img_size=64)(torch.randn(2, 3, 64, 64)).shape

@@ -1,13 +1,13 @@
 """PMG: a head on each of the last stages, and one on their joined features."""
 
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fgvc_layers.layers.checks import check_choice, check_count
+from fgvc_layers.layers.checks import check_choice, check_count, check_pair
 from fgvc_layers.layers.jigsaw_shuffle import JigsawShuffle
 from fgvc_layers.layers.layout import working_dtype
 from fgvc_layers.layers.stage_head import PMGStageHead, pmg_classifier
@@ -15,7 +15,6 @@ from fgvc_layers.models.backbone import Backbone
 from fgvc_layers.models.classifier import Classifier, Criterion, Forward, renewed
 from fgvc_layers.models.registry import register
 
-_COMBINATIONS = ("logits", "probs", "concat")
 _CONCAT_WEIGHT = 2
 _PAPER_RECIPE = {
     "epochs": 200,
@@ -51,15 +50,14 @@ class PMG(Classifier):
 
     @combine.setter
     def combine(self, rule: str) -> None:
-        check_choice("combine", rule, _COMBINATIONS)
+        check_choice("combine", rule, ("logits", "probs", "concat"))
         self.factory_args["combine"] = rule
 
     def forward(self, images: Tensor, step: int | str | None = None) -> Tensor:
         """Logits (B, num_classes), combined over the heads.
 
-        Args:
-            step: Head i alone, running nothing that it does not need (i = S is the concat head);
-                or "all", for every head's logits stacked as (S + 1, B, num_classes).
+        `step=i` gives head i's alone (i = S is the concat head), and runs only the layers that it needs.
+        `step="all"` gives every head's, stacked as (S + 1, B, num_classes).
         """
         check_choice("step", step, (None, *range(self.num_stages + 1), "all"))
         if step is None:
@@ -105,7 +103,7 @@ class PMG(Classifier):
         return progressive_losses(forward, self.num_stages, images, labels, criterion, **options)
 
     def losses_variant(self, **options: Any) -> Hashable:
-        return options["iteration"] % self.num_stages if options.get("schedule") == "rotate" else None
+        return _stage_updates(self.num_stages, **options)
 
     def named_logits(self, features: Tensor) -> dict[str, Tensor]:
         names = [*(f"stage {stage}" for stage in range(self.num_stages)), "concat"]
@@ -124,41 +122,34 @@ class PMG(Classifier):
 
 
 def progressive_losses(
-    forward: Forward,
-    num_stages: int,
-    images: Tensor,
-    labels: Tensor,
-    criterion: Criterion,
-    *,
-    schedule: str = "paper",
-    iteration: int | None = None,
-    jigsaw: bool = True,
-    grids: Sequence[int] | str = "auto",
+    forward: Forward, num_stages: int, images: Tensor, labels: Tensor, criterion: Criterion, **options: Any
 ) -> Iterator[Tensor]:
     """Each update's loss, computed when it is asked for; `progressive_step` describes them."""
+    for stage, grid in _stage_updates(num_stages, **options):
+        shown = images if grid == (1, 1) else JigsawShuffle(grid)(images)
+        yield criterion(forward(shown, step=stage), labels)
+    if options.get("schedule", "paper") == "paper":
+        yield _CONCAT_WEIGHT * criterion(forward(images, step=num_stages), labels)
+    else:
+        *stage_losses, concat = (criterion(logits, labels) for logits in forward(images, step="all"))
+        yield sum(stage_losses) + _CONCAT_WEIGHT * concat
+
+
+def _stage_updates(
+    count: int, schedule: str = "paper", iteration: Any = None, jigsaw: bool = True, grids: Any = "auto"
+) -> tuple[tuple[int, tuple[int, int]], ...]:
+    """Check the options, and list (stage, jigsaw grid) for each update that trains one stage head."""
     check_choice("schedule", schedule, ("paper", "rotate", "joint"))
     check_choice("jigsaw", jigsaw, (True, False))
-    grids = [2 ** (num_stages - stage) for stage in range(num_stages)] if grids == "auto" else grids
-    if not isinstance(grids, (list, tuple)) or len(grids) != num_stages:
-        raise ValueError(f"grids must hold a grid for each of the {num_stages} stage heads, got {grids!r}")
-    shuffles = [JigsawShuffle(grid) for grid in grids]
-    stages = list(range(num_stages)) if schedule == "paper" else []
-    if schedule == "rotate":
-        if iteration is None:
-            raise ValueError("schedule='rotate' needs iteration, got None; pass the number of batches so far")
-        stages = [check_count("iteration", iteration, minimum=0) % num_stages]
-
-    def losses() -> Iterator[Tensor]:
-        for stage in stages:
-            shown = shuffles[stage](images) if jigsaw and shuffles[stage].grid != (1, 1) else images
-            yield criterion(forward(shown, step=stage), labels)
-        if schedule == "paper":
-            yield _CONCAT_WEIGHT * criterion(forward(images, step=num_stages), labels)
-        else:
-            *stage_losses, concat = (criterion(logits, labels) for logits in forward(images, step="all"))
-            yield sum(stage_losses) + _CONCAT_WEIGHT * concat
-
-    return losses()
+    grids = [2 ** (count - stage) for stage in range(count)] if grids == "auto" else grids
+    if not isinstance(grids, (list, tuple)) or len(grids) != count:
+        raise ValueError(f"grids must hold a grid for each of the {count} stage heads, got {grids!r}")
+    updates = tuple(enumerate(check_pair("each of grids", grid if jigsaw else 1) for grid in grids))
+    if schedule != "rotate":
+        return updates if schedule == "paper" else ()
+    if iteration is None:
+        raise ValueError("schedule='rotate' needs iteration, got None; pass the number of batches so far")
+    return (updates[check_count("iteration", iteration, minimum=0) % count],)
 
 
 @register(
@@ -185,7 +176,6 @@ def pmg(
         combine: "logits", the mean of the S + 1 heads' logits, which ranks as the authors' code
             does; or the paper's "probs" (the log of the mean softmax) and "concat" (that head alone).
         hidden_channels, feature_dim: The widths of each `PMGStageHead`.
-        drop_rate: Dropout before each classifier.
         backbone_options: Those of `Backbone`: `pretrained_backbone`, `img_size`, `stages` and so on.
 
     >>> model = pmg("resnet18", 10, pretrained_backbone=False, img_size=64)

@@ -7,18 +7,17 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from einops import rearrange
-from timm.layers import build_sincos2d_pos_embed, resample_abs_pos_embed
+from timm.layers import build_sincos2d_pos_embed, resample_abs_pos_embed, resize_rel_pos_bias_table
 from torch import Tensor, nn
 
 from fgvc_layers.models.backbone import Backbone
-from fgvc_layers.models.hooked_stages import patch_grid
+from fgvc_layers.models.classifier import ADDED_POSITION, NET_PREFIX, Classifier
 from fgvc_layers.models.probe import blank_image, evaluating, recording
-
-POSITION_EMBEDDINGS = ("auto", "learnable", "sine", "none")
+from fgvc_layers.models.timm_stages import create_network
 
 
 def add_position_embedding(backbone: Backbone, kind: str) -> str:
-    """Add an embedding of `kind` after the patch projection, and return what "auto" came to."""
+    """Add an embedding of `kind` after the patch projection, and return the kind that was added."""
     patches = None if kind == "none" else _patches_without_position(backbone)
     if patches is None:
         if kind in ("auto", "none"):
@@ -30,7 +29,11 @@ def add_position_embedding(backbone: Backbone, kind: str) -> str:
     # It lives on the projection itself, so that copies and replicas of the model each add their own.
     projection = backbone.net.patch_embed
     if kind == "sine":
-        projection.register_buffer("added_position", _sine_like(patches, projection))
+        axes, grid = _grid_of(patches, projection)
+        channels = patches.numel() // (grid["h"] * grid["w"])
+        table = build_sincos2d_pos_embed(list(grid.values()), dim=(channels + 3) // 4 * 4)[:, :channels]
+        table = rearrange(table, f"(h w) c -> {axes}", **grid)
+        projection.register_buffer("added_position", table.to(patches).contiguous())
     else:
         # Zero at first, so that the pretrained weights are undisturbed.
         projection.added_position = nn.Parameter(patches.new_zeros(patches.shape))
@@ -65,35 +68,44 @@ def _grid_of(table: Tensor, projection: Any) -> tuple[str, dict[str, int]]:
     return "1 h w c" if is_nhwc else "1 c h w", dict(zip("hw", grid, strict=True))
 
 
-def _sine_like(patches: Tensor, projection: Any) -> Tensor:
-    axes, grid = _grid_of(patches, projection)
-    channels = patches.numel() // (grid["h"] * grid["w"])
-    table = build_sincos2d_pos_embed(list(grid.values()), dim=(channels + 3) // 4 * 4)[:, :channels]
-    return rearrange(table, f"(h w) c -> {axes}", **grid).to(patches).contiguous()
-
-
-def resample_positions(weights: dict[str, Tensor], net: Any, saved_size: Sequence[int]) -> dict[str, Tensor]:
-    """Fit the `weights` of a network for images of `saved_size` to `net`, which takes another size."""
-    fresh, resampled = net.state_dict(), {}
-    grid = getattr(getattr(net, "patch_embed", None), "grid_size", None)
-    tables = [name for name in weights.keys() & fresh.keys() if "pos" in name]
+def fit_positions(weights: dict[str, Tensor], model: Classifier, saved_size: Any) -> dict[str, Tensor]:
+    """The `weights` of a model for images of `saved_size` (C, H, W), resampled for `model`'s image size."""
+    net, fresh = model.backbone.net, model.backbone.net.state_dict()
+    saved = {name: weights[NET_PREFIX + name] for name in fresh if NET_PREFIX + name in weights}
+    tables = [name for name in saved if "pos" in name]
+    if not tables or tuple(saved_size[1:]) == model.input_size[1:]:
+        return weights
+    # A flat table does not show its grid, and timm would take it to be square. So ask a network of that size.
+    former = _network_for(model, saved_size)
     for name in tables:
-        table, is_added = weights[name], name.endswith("added_position")
+        table, is_added, owner = saved[name], name.endswith(ADDED_POSITION), name.rpartition(".")[0]
         if is_added and not isinstance(net.patch_embed.added_position, nn.Parameter):
-            resampled[name] = fresh[name]  # the sine table
-        elif grid and table.ndim == 3 and (is_added or name == "pos_embed"):
-            # A table of tokens does not show its grid, and timm would take it to be square.
-            prefix = fresh[name].shape[1] - grid[0] * grid[1]
-            saved_grid = patch_grid(table.shape[1] - prefix, saved_size)
-            resampled[name] = resample_abs_pos_embed(table, grid, list(saved_grid), prefix)
-        elif is_added:
+            saved[name] = fresh[name]  # the sine table
+        elif is_added and table.ndim == 4:
             axes, size = _grid_of(fresh[name], net.patch_embed)
             table = rearrange(table, f"{axes} -> 1 c h w").float()
             table = F.interpolate(table, list(size.values()), mode="bicubic", antialias=True)
-            resampled[name] = rearrange(table, f"1 c h w -> {axes}")
-    weights = weights | resampled
-    # Each of timm's families knows its other tables, such as relative positions.
+            saved[name] = rearrange(table, f"1 c h w -> {axes}")
+        elif (is_added or name == "pos_embed") and table.ndim == 3:
+            new, old = (getattr(getattr(n, "patch_embed", None), "grid_size", None) for n in (net, former))
+            if new and new != old:
+                saved[name] = resample_abs_pos_embed(table, new, old, fresh[name].shape[1] - new[0] * new[1])
+        elif name.endswith("relative_position_bias_table"):
+            new, old = (getattr(n.get_submodule(owner), "window_size", None) for n in (net, former))
+            if isinstance(new, tuple) and new != old:
+                saved[name] = resize_rel_pos_bias_table(table, new, fresh[name].shape, old)
+    # Each of timm's families can resize its other tables.
     adapt = getattr(sys.modules[type(net).__module__], "checkpoint_filter_fn", None)
-    if adapt and (misfits := [name for name in tables if weights[name].shape != fresh[name].shape]):
-        weights |= {name: table for name, table in adapt(dict(weights), net).items() if name in misfits}
-    return weights
+    if adapt and (misfits := [name for name in tables if saved[name].shape != fresh[name].shape]):
+        saved |= {name: table for name, table in adapt(dict(saved), net).items() if name in misfits}
+    return weights | {NET_PREFIX + name: saved[name] for name in tables}
+
+
+def _network_for(model: Classifier, input_size: Sequence[int]) -> nn.Module:
+    """`model`'s network, untrained, as it is built for another input. `focus` gives it half the side."""
+    backbone, args = model.backbone, model.backbone.args
+    if backbone.is_user_supplied:
+        return backbone.net
+    scale = model.input_size[1] // backbone.input_size[1]
+    size = (input_size[0], input_size[1] // scale, input_size[2] // scale)
+    return create_network(args["backbone"], False, size, 0, args["backbone_args"], None)[0]

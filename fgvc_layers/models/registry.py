@@ -7,10 +7,10 @@ from functools import partial, wraps
 from typing import Any, overload
 
 from timm.models import generate_default_cfgs, load_pretrained, register_model
-from torch import Tensor
 
-from fgvc_layers.models.classifier import NET_PREFIX, Classifier
-from fgvc_layers.models.position import resample_positions
+from fgvc_layers.models.backbone import Backbone
+from fgvc_layers.models.classifier import Classifier
+from fgvc_layers.models.position import fit_positions
 
 Factory = Callable[..., Classifier]
 Settings = Mapping[str, Any]
@@ -31,10 +31,8 @@ class Method:
     migrate: Callable[[dict[str, Any]], dict[str, Any]]
 
     def upgrade(self, saved: Settings) -> dict[str, Any]:
-        """Today's arguments for a model that any release saved."""
-        takes_any = inspect.getfullargspec(inspect.unwrap(self.factory)).varkw
-        of_backbone = {"resize_to_patches": False} if takes_any else {}
-        return self.migrate({**of_backbone, **self.former_defaults, **saved})
+        """The factory's arguments for a model that this or an earlier release saved."""
+        return self.migrate({"resize_to_patches": False, **self.former_defaults, **saved})
 
 
 METHODS: dict[str, Method] = {}
@@ -76,11 +74,16 @@ def register(  # type: ignore[misc]
         raise ValueError(f"{METHODS[name].factory.__module__} has a method {name!r} already; rename yours")
 
     @wraps(factory)
-    def build(*args: Any, **kwargs: Any) -> Classifier:
+    def build(*args: Any, resize_to_patches: bool | None = None, **kwargs: Any) -> Classifier:
         model = factory(*args, **kwargs)
         if not isinstance(model, Classifier):
             raise TypeError(f"{name} must return a Classifier, got {type(model).__name__}")
         _record_call(model, name, signature.bind(*args, **kwargs))
+        # Set here, since a model saved without resizing must stay so even if its factory has no such keyword.
+        for module in model.modules():
+            if isinstance(module, Backbone) and resize_to_patches is not None:
+                module.resize_to_patches = resize_to_patches
+        model.factory_args["resize_to_patches"] = model.backbone.resize_to_patches
         return model
 
     METHODS[name] = Method(build, recipes or {}, loss_options or {}, former_defaults or {}, migrate)
@@ -146,20 +149,11 @@ def _register_with_timm(name: str, method: Method, preset: Settings) -> None:
     register_model(create)
 
 
-def fit_positions(weights: dict[str, Tensor], model: Classifier, saved_size: Any) -> dict[str, Tensor]:
-    """A saved model's weights, with their position tables resampled for `model`'s image size."""
-    if tuple(saved_size[1:]) == model.input_size[1:]:
-        return weights
-    of_net = {name.removeprefix(NET_PREFIX): w for name, w in weights.items() if name.startswith(NET_PREFIX)}
-    of_net = resample_positions(of_net, model.backbone.net, saved_size[1:])
-    return weights | {NET_PREFIX + name: weight for name, weight in of_net.items()}
-
-
 def restore_config(model: Classifier, saved: Settings) -> None:
     """Take a saved model's preprocessing and class names, as far as they still apply."""
-    own = model.pretrained_cfg
-    if len(saved.get("mean", own["mean"])) == len(own["mean"]):
+    cfg = model.pretrained_cfg
+    if len(saved.get("mean", cfg["mean"])) == len(cfg["mean"]):
         found = {key: saved[key] for key in _PREPROCESSING if key in saved}
-        own.update({key: tuple(value) if isinstance(value, list) else value for key, value in found.items()})
+        cfg.update({key: tuple(value) if isinstance(value, list) else value for key, value in found.items()})
     if saved.get("label_names") and len(saved["label_names"]) == model.num_classes:
-        own["label_names"] = list(saved["label_names"])
+        cfg["label_names"] = list(saved["label_names"])

@@ -1,13 +1,21 @@
-"""The backbone adapter for timm's networks, which give their stages through `forward_intermediates`."""
+"""The backbone adapter for timm: building a network by name, and reading its `forward_intermediates`."""
 
+import json
 from collections.abc import Sequence
+from difflib import get_close_matches
+from pathlib import Path
 from typing import Any
 
+import timm
 import torch
+from timm.models import load_model_config_from_hf, parse_model_name
 from torch import Tensor, nn
 
-from fgvc_layers.layers.checks import check_count
+from fgvc_layers.layers.checks import check_count, check_fraction
 from fgvc_layers.models.probe import first_tensor, parameters_behind, recording
+
+# These say where weights came from. A saved model holds the weights, and must need no other file.
+_WEIGHT_SOURCE_ARGS = ("checkpoint_path", "pretrained_cfg", "pretrained_cfg_overlay", "cache_dir")
 
 
 class TimmStages:
@@ -36,10 +44,10 @@ class TimmStages:
         return net.forward_head(last, pre_logits=True), maps
 
     def pool(self, net: Any, images: Tensor) -> Tensor:
-        return self.pool_with_maps(net, images, [-1])[0] if net.num_classes else net(images)
+        return self.pool_with_maps(net, images, [-1])[0] if getattr(net, "num_classes", 1) else net(images)
 
     def layers(self, net: Any, image: Tensor) -> list[nn.Module | None]:
-        """The module that gives each stage, found by its shape, since timm's own list has gaps."""
+        """The module that gives each stage, found by its shape, since timm's `feature_info` omits some."""
         stages = list(self.stages)
         if getattr(net, "global_pool", None) == "token" and self.shapes[0][1:] == self.shapes[-1][1:]:
             # The last block's patches never reach the class token, so they explain nothing.
@@ -48,9 +56,9 @@ class TimmStages:
 
 
 @torch.no_grad()
-def _last_of_shape(net: Any, image: Tensor, stage: int, shape: torch.Size) -> nn.Module | None:
+def _last_of_shape(net: Any, image: Tensor, stage: int, shape: Sequence[int]) -> nn.Module | None:
     def fits(_layer: nn.Module, _inputs: Any, output: Any) -> bool:
-        found, (channels, height, width) = getattr(first_tensor(output), "shape", ())[1:], shape
+        found, (channels, height, width) = tuple(getattr(first_tensor(output), "shape", []))[1:], shape
         is_tokens = len(found) == 2 and found[0] >= height * width and found[1] == channels
         return is_tokens or found in (shape, (height, width, channels))
 
@@ -65,7 +73,7 @@ def _choose(maps: Sequence[Tensor], used: Sequence[frozenset[int]], count: int |
     A stage ends where the resolution is about to change. A network of one resolution, such as a
     ViT, is cut into equal runs of blocks instead: its last three blocks are nearly the same map.
     """
-    # A map that adds no parameter, like VGG's last max pool, is no stage. A frozen network shows none.
+    # A map that adds no parameter, like VGG's last max pool, is no stage, unless all are frozen.
     learning = [i for i in range(len(maps)) if i == 0 or used[i] - used[i - 1] or not used[-1]]
     ends = sorted({maps[i].shape[2:]: i for i in learning}.values())
     if len(ends) >= (count or 3):
@@ -86,6 +94,7 @@ def _check_indices(stages: Any, count: int) -> list[int]:
 
 
 def _prune(net: Any, stages: list[int], used: frozenset[int]) -> None:
+    """Remove or freeze every parameter whose id is not in `used`."""
     net.prune_intermediate_layers(stages, prune_norm=False, prune_head=True)
     # timm's releases differ in what they leave behind, and a saved model must open under any.
     for name, child in net.named_children():
@@ -95,3 +104,57 @@ def _prune(net: Any, stages: list[int], used: frozenset[int]) -> None:
     for parameter in net.parameters():
         if id(parameter) not in used:
             parameter.requires_grad_(False)
+
+
+def create_network(
+    name: str, pretrained: bool, size: Sequence[int], drop_path_rate: Any, args: dict, cache_dir: Any
+) -> tuple[Any, dict[str, Any]]:
+    """The network without its classifier, and the factory arguments that build it again offline."""
+    offline_name, cfg, source_args = _look_up(name, cache_dir)
+    args = {**source_args, **args}
+    options = {"pretrained": pretrained, "num_classes": 0, "in_chans": size[0], "cache_dir": cache_dir}
+    options |= ({"img_size": size[1:]} if cfg.get("fixed_input_size") else {}) | args
+    rate = 0.1 if drop_path_rate == "auto" else check_fraction("drop_path_rate", drop_path_rate)
+    try:
+        net = timm.create_model(name, drop_path_rate=rate, **options)
+    except OSError as error:
+        cause = str(error).partition("\n")[0] or type(error).__name__
+        raise OSError(
+            f"cannot get the weights of the backbone {name!r} ({cause}); check the connection, or "
+            "choose another with --backbone, such as local-dir:FOLDER"
+        ) from error
+    except (TypeError, AssertionError) as error:
+        if "drop_path_rate" not in str(error):
+            raise
+        if drop_path_rate not in ("auto", 0):
+            raise ValueError(f"it has no drop path, got drop_path_rate={rate}; use 0") from error
+        net, rate = timm.create_model(name, **options), 0.0
+    kept = {key: value for key, value in args.items() if key not in _WEIGHT_SOURCE_ARGS}
+    return net, {"backbone": offline_name, "drop_path_rate": rate, "backbone_args": kept}
+
+
+def _look_up(name: str, cache_dir: Any) -> tuple[str, dict[str, Any], dict[str, Any]]:
+    """The network's name in timm's registry, its pretrained config, and the arguments that built it."""
+    if name.startswith(("hf-hub:", "hf_hub:", "local-dir:")):
+        source, location = parse_model_name(name)
+        if source == "hf-hub":
+            cfg, architecture, args = load_model_config_from_hf(location, cache_dir)
+        else:
+            config = json.loads(Path(location, "config.json").read_bytes())
+            cfg, architecture = config.get("pretrained_cfg", config), config["architecture"]
+            args = config.get("model_args") or {}
+        set_by_us = ("num_classes", "in_chans", "img_size", "drop_path_rate")
+        return architecture, cfg, {key: value for key, value in args.items() if key not in set_by_us}
+    if not timm.is_model(name):
+        similar = get_close_matches(name.split(".")[0], timm.list_models()) or "timm.list_models()"
+        raise ValueError(f"there is no such backbone in timm; try one of {similar}")
+    try:
+        registered = timm.get_pretrained_cfg(name)
+    except RuntimeError as error:
+        tags = timm.list_pretrained(name.split(".")[0] + ".*")
+        raise ValueError(f"it has an unknown tag; use one of {tags}") from error
+    if registered is None:
+        return name, {}, {}
+    # Name the tag: a later timm may pick another default, with other layers.
+    tagged = f"{name}.{registered.tag}" if registered.tag and "." not in name else name
+    return tagged, registered.to_dict(), {}

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fgvc_layers.layers.checks import check_choice, check_count, check_fraction
-from fgvc_layers.layers.ffa import FFA, SCORERS, Selection, select_tokens
+from fgvc_layers.layers.checks import check_choice, check_count
+from fgvc_layers.layers.ffa import FFA, Selection, select_tokens
 from fgvc_layers.layers.hsfa import HSFA
 from fgvc_layers.layers.layout import as_tokens
 from fgvc_layers.models.backbone import Backbone
-from fgvc_layers.models.classifier import Classifier, new_linear, renewed
-from fgvc_layers.models.position import POSITION_EMBEDDINGS, add_position_embedding
+from fgvc_layers.models.classifier import Classifier, renewed
+from fgvc_layers.models.position import add_position_embedding
 from fgvc_layers.models.registry import register
 
 _DEFAULT_BACKBONE = "swin_base_patch4_window12_384.ms_in22k"
@@ -77,9 +77,8 @@ class TransIFC(Classifier):
         self.replace_classifier(num_classes)
 
     def forward_features(self, images: Tensor) -> Tensor:
-        pooled, maps = (
-            self.backbone.pool_with_maps(images) if self.residual else (None, self.backbone(images))
-        )
+        backbone = self.backbone
+        pooled, maps = backbone.pool_with_maps(images) if self.residual else (None, backbone(images))
         branches = []
         if self.hsfa is not None:
             branches += self.hsfa(maps[: self.num_pooled]).split(self.branch_widths[: self.num_pooled], dim=1)
@@ -103,7 +102,8 @@ class TransIFC(Classifier):
 
     def classifier_inputs(self, features: Tensor) -> list[Tensor]:
         branches, pooled = self._split(features)
-        return [pooled] * self.residual + [self.head[:-1](branches)] * bool(self.branch_widths)
+        inputs = [pooled] if self.residual else []
+        return [*inputs, self.head[:-1](branches)] if self.branch_widths else inputs
 
     def named_logits(self, features: Tensor) -> dict[str, Tensor]:
         return {"backbone": self.fc(self._split(features)[1])} if self.residual else {}
@@ -129,7 +129,7 @@ class TransIFC(Classifier):
                 layers.update(hidden=nn.Linear(width, self.hidden_dim), act=nn.GELU())
             layers.update(drop=self.drop, fc=nn.Linear(self.hidden_dim or width, num_classes))
         if self.residual:
-            self.fc = new_linear(self.backbone.num_features, num_classes, like=self)
+            self.fc = self.new_linear(self.backbone.num_features, num_classes)
             for parameter in layers["fc"].parameters() if layers else ():
                 nn.init.zeros_(parameter)  # so the model starts as the plain backbone
         self.head = renewed(self.head, nn.Sequential(layers), like=self)
@@ -144,10 +144,10 @@ class _ShrinkingFFA(FFA):
 
 
 def _resolve_k(options: dict[str, Any], backbone: Backbone, selecting: list[int]) -> list[int]:
-    """One k for each stage, checked against the stages that select."""
+    """One k for each stage. It must fit the stages in `selecting`, those that FFA runs on."""
     k, counts = options["k"], [height * width for height, width in backbone.sizes]
     if k == "auto":
-        # Beside the average, which covers the whole image, FFA can keep to the object.
+        # The average already covers the whole image, so FFA needs only the tokens on the object.
         focused = options["last_average"] and options["reduce"] == "mean"
         return [min(_PAPERS_K, math.ceil(n / _TOKENS_FOR_EACH_KEPT) if focused else n) for n in counts]
     given = list(k) if isinstance(k, (list, tuple)) else [k] * len(counts)
@@ -190,62 +190,34 @@ def transifc(
     drop_rate: float = 0.1,
     **backbone_options: Any,
 ) -> TransIFC:
-    """Build TransIFC on any backbone.
+    """Build TransIFC on any backbone. docs/models.md has a table of the arguments.
 
-    The defaults depart from the paper, whose literal form is `similarity="l2",
+    `ffa`, `hsfa` and `last_average` switch its three branches: the last stage's `k` most distinctive
+    tokens, each earlier stage under `pool`, and the whole last stage. `backbone_options` are those of
+    `Backbone`. The defaults depart from the paper, whose literal form is `similarity="l2",
     reduce="flatten", last_average=False, branch_norm=False`; docs/papers.md says why.
-
-    Args:
-        ffa, hsfa: Whether each branch is there.
-        k: The tokens that FFA keeps, or a count for each stage; "auto" is a fifth of them, and at
-            most 30. Without `last_average`, or with "flatten", it is 30, or all if fewer.
-        shrink_k: Keep all tokens of an image too small for k; "auto" does so for the default k.
-        similarity: FFA's scorer: "distance", "l2" or "cosine".
-        reduce: Take the "mean" of the kept tokens, or "flatten" them.
-        pool: How HSFA pools a stage: "max", "avg", or "ffa" (TransIFC+).
-        pool_size: The side of the grid that "max" and "avg" pool to.
-        last_average: Read the whole of the last stage too, and not only FFA's tokens.
-        residual: Do so through the backbone's own pooled feature, with a linear classifier to whose
-            logits the branches add, from zero. False averages the stage, as one more branch.
-        branch_norm: Put a LayerNorm on each branch.
-        pos_embed: "learnable", "sine" or "none"; "auto" is "learnable" where the backbone has a
-            patch projection and no such embedding.
-        hidden_dim, drop_rate: The width of the branches' hidden layer, and its dropout. "auto" is 0, for
-            none, with `residual`, and otherwise 512.
-        backbone_options: Those of `Backbone`: `pretrained_backbone`, `img_size`, `stages` and so on.
 
     >>> transifc("resnet18", 10, pretrained_backbone=False, img_size=64)(torch.randn(2, 3, 64, 64)).shape
     torch.Size([2, 10])
     """
-    check_choice("similarity", similarity, SCORERS)
+    options = dict(locals())  # so far, only the arguments
+    del options["backbone"], options["num_classes"], options["backbone_options"]
+    options["residual"] = residual = last_average if residual == "auto" else residual
+    options["shrink_k"] = (k == "auto" and reduce == "mean") if shrink_k == "auto" else shrink_k
+    hidden_dim = (0 if residual else 512) if hidden_dim == "auto" else hidden_dim
+    options["hidden_dim"] = check_count("hidden_dim", hidden_dim, minimum=0)
+    options["pool_size"] = check_count("pool_size", pool_size)
     check_choice("reduce", reduce, ("mean", "flatten"))
     check_choice("pool", pool, ("max", "avg", "ffa"))
-    check_choice("pos_embed", pos_embed, POSITION_EMBEDDINGS)
-    check_choice("shrink_k", shrink_k, ("auto", True, False))
-    residual = last_average if residual == "auto" else residual
-    switches = {"ffa": ffa, "hsfa": hsfa, "last_average": last_average, "branch_norm": branch_norm}
-    switches["residual"] = residual  # type: ignore[assignment]
-    for name, value in switches.items():
-        check_choice(name, value, (True, False))
+    check_choice("pos_embed", pos_embed, ("auto", "learnable", "sine", "none"))
+    for name in ("ffa", "hsfa", "last_average", "branch_norm", "residual", "shrink_k"):
+        check_choice(name, options[name], (True, False))
     if not (ffa or hsfa or last_average):
         raise ValueError("one of ffa, hsfa and last_average must be True, got all three False")
     if residual and not last_average:
         raise ValueError("residual=True needs last_average=True, got False")
     if pool == "ffa" and pool_size != 1:
         raise ValueError(f"pool_size is for 'max' and 'avg', got {pool_size} with pool='ffa'; set k instead")
-    hidden_dim = (0 if residual else 512) if hidden_dim == "auto" else hidden_dim
-    options = {
-        **switches,
-        "k": k,
-        "shrink_k": (k == "auto" and reduce == "mean") if shrink_k == "auto" else shrink_k,
-        "similarity": similarity,
-        "reduce": reduce,
-        "pool": pool,
-        "pool_size": check_count("pool_size", pool_size),
-        "pos_embed": pos_embed,
-        "hidden_dim": check_count("hidden_dim", hidden_dim, minimum=0),
-        "drop_rate": check_fraction("drop_rate", drop_rate),
-    }
     return TransIFC(Backbone(backbone, pooled=bool(residual), **backbone_options), num_classes, options)
 
 

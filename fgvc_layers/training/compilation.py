@@ -15,7 +15,7 @@ _COMPILATIONS_PER_CLASS = 128
 
 
 class CompiledBlocks:
-    """Compiled copies of a model's innermost repeated blocks, which it has only inside `in_use`."""
+    """Compiled copies of a model's innermost repeated blocks, which the model runs only inside `in_use`."""
 
     def __init__(self, model: nn.Module) -> None:
         device = next(model.parameters()).device
@@ -28,8 +28,9 @@ class CompiledBlocks:
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
+        config: Any = torch.compiler.config
         try:
-            with ExitStack() as undo, torch.compiler.config.patch(recompile_limit=_COMPILATIONS_PER_CLASS):
+            with ExitStack() as undo, config.patch(recompile_limit=_COMPILATIONS_PER_CLASS):
                 for module, forward in self._forwards.items():
                     undo.enter_context(patch.object(module, "forward", forward))
                 yield
@@ -41,7 +42,7 @@ class CompiledBlocks:
 
 
 def repeated_blocks(model: nn.Module) -> list[nn.Module]:
-    """Modules with layers of their own that stand in a list beside others of their class."""
+    """The innermost modules that have weighted children, sit in a list, and are of a repeated class."""
     listed = [
         child
         for parent in model.modules()

@@ -38,16 +38,12 @@ class MAPLoss(nn.Module):
         if self.softmax:
             prediction = prediction.softmax(1)
         losses = 0.5 * (prediction - _dense(target, prediction)).square().sum(1)
-        loss = (
-            losses if self.reduction == "none" else losses.sum() if self.reduction == "sum" else losses.mean()
-        )
+        loss = losses if self.reduction == "none" else getattr(losses, self.reduction)()
         if self.eta == 0:
             return loss
         weights = [] if parameters is None else list(parameters)
         if not weights:
-            raise ValueError(
-                f"eta={self.eta} needs parameters, got none; pass model.parameters() to each call"
-            )
+            raise ValueError(f"eta={self.eta} needs parameters, got none; pass model.parameters() each time")
         return loss + self.eta * sum(weight.to(working_dtype(weight)).square().sum() for weight in weights)
 
     def extra_repr(self) -> str:
@@ -55,12 +51,10 @@ class MAPLoss(nn.Module):
 
 
 def _dense(target: Tensor, like: Tensor) -> Tensor:
-    if target.shape == like.shape:
+    if (shape := target.shape) == like.shape:
         return target.to(like.dtype)
-    if target.shape != like.shape[:1]:
-        raise ValueError(
-            f"target must have shape ({like.shape[0]},) or {tuple(like.shape)}, got {tuple(target.shape)}"
-        )
+    if shape != like.shape[:1]:
+        raise ValueError(f"target must have shape ({len(like)},) or {tuple(like.shape)}, got {tuple(shape)}")
     if target.is_floating_point():
         raise TypeError(f"class indices must be integers, got {target.dtype}; convert them with .long()")
     if target.is_cpu and not torch.compiler.is_compiling():

@@ -15,9 +15,9 @@ from fgvc_layers.models import METHODS, Classifier
 from fgvc_layers.models.classifier import Criterion
 from fgvc_layers.training.loss import MAPLoss
 
-# Adam moves a weight by about the rate, whatever its size, and timm's weights differ tenfold in size.
+# Adam moves any weight by about the learning rate, so the rate must follow the weights' typical size.
 _RATE_PER_WEIGHT_SIZE = 1.5e-3
-# For the same reason, an output moves by the rate times the number of features that feed it.
+# Likewise a logit moves by the rate times the number of features. These are the moves to aim for.
 _FRESH_HEAD_STEP, _FITTED_HEAD_STEP, _HIGHEST_HEAD_RATE = 1.5, 0.25, 3e-3
 _SGD_RATES = {"backbone_lr": 2e-4, "head_lr": 2e-3}
 _DECAY_STEPS = 12  # a ViT-B's depth, for which layer decays are usually quoted
@@ -25,28 +25,10 @@ _DECAY_STEPS = 12  # a ViT-B's depth, for which layer decays are usually quoted
 
 @dataclass(frozen=True)
 class Recipe:
-    """Everything about a training run but the model and the photos.
+    """Everything about a training run but the model and the photos. docs/training.md describes each field.
 
-    Attributes:
-        batch_size: Photos a step, on each device.
-        optimizer: "sgd" (with momentum 0.9) or "adamw".
-        backbone_lr, head_lr: The peak rates of the pretrained and the new layers. For AdamW,
-            "auto" follows the size of the backbone's weights, and the number of features; for SGD it
-            is 2e-4 and 2e-3. A `backbone_lr` of 0 freezes the backbone.
-        warmup: The share of all steps over which the rates rise; a cosine then takes them to zero.
-        loss: "cross_entropy", or "map" for `MAPLoss`, which takes no label smoothing.
-        max_grad_norm: Clip the gradients to this norm; 0 does not clip.
-        crop_pct: The image's side as a share of the resized photo that it is cropped from.
-        crop_mode: "squash" resizes a photo to the image's shape; "center" keeps its aspect ratio.
-        min_crop_area: Training crops cover this share of the photo or more. 0 takes a crop of the
-            size that validation takes instead, with 8 px of padding.
-        trivial_augment: Distort each training crop by one random operation (Müller and Hutter 2021).
-        frozen_fit: Start by fitting the classifiers on the frozen features, as epoch 0.
-        layer_decay: The backbone's rate falls by this factor for each twelfth of its depth, from the top.
-        freeze_norms: Keep the statistics of the backbone's BatchNorms; "auto" does where it has learned any.
-        balance: Learn every class as if all had equally many photos.
-        flip: Mirror training photos at random. Turn it off where left and right tell classes apart.
-        loss_options: Keywords for the model's `losses`, which its method registers.
+    `backbone_lr`, `head_lr` and `freeze_norms` may be "auto", which `resolved_for` turns into values.
+    `loss_options` holds keywords for the model's `losses`, such as PMG's `schedule` and `grids`.
     """
 
     epochs: int
@@ -125,7 +107,7 @@ class Recipe:
         loss = MAPLoss() if self.loss == "map" else nn.CrossEntropyLoss(label_smoothing=self.label_smoothing)
         if not self.balance or class_counts is None:
             return loss
-        # The counts explain the classes' frequencies, so the logits need not (Menon et al. 2021).
+        # Logit adjustment (Menon et al. 2021): with the prior added, the model need not learn it.
         log_counts = (class_counts.clamp(min=1) / class_counts.max()).log()
         return lambda logits, labels: loss(logits + log_counts, labels)
 

@@ -1,9 +1,8 @@
-"""Replaying a step as a CUDA graph, which takes the launches off the host."""
+"""Replaying a step as a CUDA graph, which removes the overhead of launching its kernels."""
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,12 +10,7 @@ from torch.optim import SGD, Adam, Optimizer
 
 # Compilation, cuDNN's search and the optimiser's state all happen in these calls, and not in a capture.
 _EAGER_CALLS = 3
-
-
-class _Recording(NamedTuple):
-    graph: torch.cuda.CUDAGraph
-    inputs: list[Tensor]
-    output: Tensor
+Function = Callable[..., Tensor]
 
 
 @contextmanager
@@ -40,11 +34,9 @@ class Replay:
         # Only one recording runs at a time and its output is copied, so they can share memory.
         self._pool = torch.cuda.graph_pool_handle()
         self._calls: Counter[Hashable] = Counter()
-        self.recordings: dict[Hashable, _Recording] = {}
+        self.recordings: dict[Hashable, tuple[torch.cuda.CUDAGraph, list[Tensor], Tensor]] = {}
 
-    def __call__(
-        self, function: Callable[..., Tensor], inputs: Sequence[Tensor], variant: Hashable
-    ) -> Tensor:
+    def __call__(self, function: Function, inputs: Sequence[Tensor], variant: Hashable) -> Tensor:
         """Return `function(*inputs)`. Calls with equal `variant` and shapes must do the same work."""
         is_on, dtype = torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda")
         key = (variant, is_on, dtype, *((x.shape, x.dtype) for x in inputs))
@@ -53,17 +45,21 @@ class Replay:
         uncached = torch.autocast("cuda", dtype, enabled=is_on, cache_enabled=False)
         with torch.cuda.device(self._device), _timed_convolutions(), uncached:
             if self._calls[key] <= _EAGER_CALLS:
-                return self._run_on_own_stream(function, inputs)
+                return self._run_on_side_stream(function, inputs)
             if key not in self.recordings:
-                self.recordings[key] = self._record(function, [x.clone() for x in inputs])
-            recording = self.recordings[key]
-            for slot, x in zip(recording.inputs, inputs, strict=True):
+                graph, slots = torch.cuda.CUDAGraph(), [x.clone() for x in inputs]
+                # thread_local: a data loader's thread may pin memory meanwhile.
+                with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+                    output = function(*slots)
+                self.recordings[key] = graph, slots, output
+            graph, slots, output = self.recordings[key]
+            for slot, x in zip(slots, inputs, strict=True):
                 slot.copy_(x)
-            recording.graph.replay()
-            return recording.output.clone()
+            graph.replay()
+            return output.clone()
 
-    def _run_on_own_stream(self, function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> Tensor:
-        # Autograd ties a parameter to the stream that first used it, and the default cannot be captured.
+    def _run_on_side_stream(self, function: Function, inputs: Sequence[Tensor]) -> Tensor:
+        # Autograd ties a parameter to the stream that first used it, and the default one cannot be captured.
         caller = torch.cuda.current_stream()
         self._stream.wait_stream(caller)
         with torch.cuda.stream(self._stream):
@@ -71,16 +67,9 @@ class Replay:
         caller.wait_stream(self._stream)
         return output.clone()
 
-    def _record(self, function: Callable[..., Tensor], inputs: list[Tensor]) -> _Recording:
-        graph = torch.cuda.CUDAGraph()
-        # thread_local: a data loader's thread may pin memory meanwhile.
-        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
-            output = function(*inputs)
-        return _Recording(graph, inputs, output)
-
 
 class DeviceRates:
-    """Lends an optimiser learning rates that live on the device, where a replay reads them afresh."""
+    """Inside `with`, an optimiser's learning rates are device tensors, which a replay reads afresh."""
 
     def __init__(self, optimizer: Optimizer, device: torch.device) -> None:
         inner = getattr(optimizer, "optimizer", optimizer)  # accelerate wraps it
@@ -94,14 +83,12 @@ class DeviceRates:
 
     def __enter__(self) -> None:
         groups = self._optimizer.param_groups
-        self._own: list[dict[str, object]] = [
-            {key: group[key] for key in ("lr", "capturable") if key in group} for group in groups
-        ]
+        self._originals: list[dict] = [{k: g[k] for k in ("lr", "capturable") if k in g} for g in groups]
         for group, rate in zip(groups, self._rates, strict=True):
             group["lr"] = rate.fill_(group["lr"])
             if "capturable" in group:
                 group["capturable"] = True
 
     def __exit__(self, *_: object) -> None:
-        for group, own in zip(self._optimizer.param_groups, self._own, strict=True):
-            group.update(own)
+        for group, original in zip(self._optimizer.param_groups, self._originals, strict=True):
+            group.update(original)

@@ -1,9 +1,9 @@
-"""A whole training or prediction step for any of our models, with one switch to compile and graph it."""
+"""A whole training or prediction step, optionally compiled and replayed as a CUDA graph."""
 
-from collections.abc import Callable, Hashable
+import inspect
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import nullcontext
 from dataclasses import fields
-from functools import partial
 from typing import Any
 
 import torch
@@ -22,16 +22,13 @@ class _Step:
     def __init__(self, model: nn.Module, compile: bool) -> None:
         self.model, self._blocks = model, CompiledBlocks(model) if compile else None
         self._device = next(model.parameters()).device
-        # DDP finds idle parameters on the host at each update, which a graph cannot do.
+        # DDP looks for unused parameters on the CPU at each update, which a CUDA graph cannot do.
         distributed = any(isinstance(module, DistributedDataParallel) for module in model.modules())
-        self.replay = (
-            Replay(self._device) if compile and self._device.type == "cuda" and not distributed else None
-        )
+        can_replay = compile and self._device.type == "cuda" and not distributed
+        self.replay = Replay(self._device) if can_replay else None
 
     def _run(self, function: Callable[..., Tensor], *inputs: Tensor, variant: Hashable) -> Tensor:
-        if self._blocks is None:
-            return function(*inputs)
-        with self._blocks.in_use():
+        with self._blocks.in_use() if self._blocks else nullcontext():
             if self.replay is None:
                 return function(*inputs)
             return self.replay(function, inputs, (variant, self.model.training))
@@ -46,7 +43,8 @@ class TrainStep(_Step):
         compile: Compile the model's repeated blocks, for this step alone, and, on one CUDA device, replay the
             whole step as a CUDA graph. That needs a fused optimiser. Replays follow its learning
             rates and draw fresh jigsaws; its other settings stay as they were when recorded.
-        options: As for `progressive_step`. Those that are not about the update go to `losses`.
+        options: As for `progressive_step`. `schedule`, `jigsaw` and `grids` are for PMG alone: they go
+            to the model's `losses`, as does any other keyword that `progressive_step` lacks.
 
     >>> from fgvc_layers import transifc
     >>> model = transifc("resnet18", 10, pretrained_backbone=False, img_size=32)
@@ -68,25 +66,28 @@ class TrainStep(_Step):
         self.iteration, self._criterion = 0, criterion
         of_update = {field.name: options.pop(field.name) for field in fields(Update) if field.name in options}
         self._update, self._options = Update(optimizer, **of_update), options
-        self._classifier = next((m for m in model.modules() if isinstance(m, Classifier)), None)
-        # Any other module has the default of one update.
-        self._losses: Any = self._classifier.losses if self._classifier else partial(Classifier.losses, model)  # type: ignore[arg-type]
-        try:
-            self._losses(model, None, None, criterion, iteration=0, **options)  # computes no loss yet
-        except TypeError as error:
-            name = type(self._classifier or model).__name__
-            raise TypeError(f"{name}'s losses cannot take {options}: {error}; leave it out") from error
+        # Any other module is trained by `Classifier`'s defaults, which never read `self`.
+        classifier = next((m for m in model.modules() if isinstance(m, Classifier)), None)
+        self._owner: Any = model if classifier is None else classifier
+        self._kind: Any = Classifier if classifier is None else type(classifier)
+        accepted = inspect.getfullargspec(self._kind.losses)
+        if not accepted.varkw and (unknown := options.keys() - {*accepted.args, *accepted.kwonlyargs}):
+            name = type(self._owner).__name__
+            raise TypeError(f"{name} takes no {sorted(unknown)}; schedule, jigsaw and grids are for PMG only")
+        self._kind.losses_variant(self._owner, iteration=0, **options)  # refuses bad values
         self._rates = nullcontext() if self.replay is None else DeviceRates(optimizer, self._device)
 
     def __call__(self, images: Tensor, labels: Tensor) -> Tensor:
         options = {**self._options, "iteration": self.iteration}
-        check_batch(self._classifier, images)
+        check_batch(self._owner, images)
 
-        def train(images: Tensor, labels: Tensor) -> Tensor:
-            losses = self._losses(self.model, images, labels, self._criterion, **options)
-            return torch.stack(self._update(losses, images.device))
+        def losses_of(x: Tensor, y: Tensor) -> Iterator[Tensor]:  # lazy, so that it all runs under autocast
+            yield from self._kind.losses(self._owner, self.model, x, y, self._criterion, **options)
 
-        variant = self._classifier and self._classifier.losses_variant(**options)
+        def train(*batch: Tensor) -> Tensor:
+            return torch.stack(self._update(losses_of(*batch), images.device))
+
+        variant = self._kind.losses_variant(self._owner, **options)
         with self._rates:
             losses = self._run(train, images, labels, variant=variant)
         self.iteration += 1
@@ -111,9 +112,7 @@ class PredictStep(_Step):
     @torch.no_grad()
     def __call__(self, images: Tensor, **forward_options: Hashable) -> Tensor:
         if self.model.training:
-            raise ValueError(
-                "prediction needs a model in eval mode, got one in train mode; call model.eval()"
-            )
+            raise ValueError("the model must be in eval mode, got one in train mode; call model.eval()")
 
         def predict(images: Tensor) -> Tensor:
             with autocast_to(self._autocast_dtype, images.device):

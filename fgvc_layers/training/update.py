@@ -36,8 +36,8 @@ def progressive_step(
 
     Args:
         model: Has `num_stages`, S, and gives head i's logits for `model(images, step=i)`, the concat
-            head's for i = S, and for "rotate" and "joint" all of them for `step="all"`. Pass it as
-            you hold it: bare, compiled, or in DDP with `find_unused_parameters=True`.
+            head's for i = S, and for "rotate" and "joint" all of them for `step="all"`. It may be
+            compiled, or in DDP with `find_unused_parameters=True`.
         schedule: "paper" makes S + 1 updates: each stage head on its jigsaw, then the concat head
             on the intact images. "joint" makes one, of all heads on the intact images. "rotate"
             makes two: one stage head's, taking turns by `iteration`, then the joint one.
@@ -59,7 +59,7 @@ def progressive_step(
     if staged is None:
         raise TypeError(f"model must have num_stages and take step=, as PMG does, got {type(model).__name__}")
     check_batch(staged, images)
-    options: dict[str, Any] = {"schedule": schedule, "iteration": iteration, "jigsaw": jigsaw, "grids": grids}
+    options = {"schedule": schedule, "iteration": iteration, "jigsaw": jigsaw, "grids": grids}
     losses = progressive_losses(model, staged.num_stages, images, labels, criterion, **options)
     return Update(optimizer, backward, autocast_dtype, scaler, max_grad_norm)(losses, images.device)
 
@@ -71,10 +71,7 @@ def autocast_to(dtype: torch.dtype | None, device: torch.device) -> AbstractCont
 
 def check_batch(model: object, images: Tensor) -> None:
     if len(images) < (fewest := getattr(model, "min_batch_size", 1)):
-        raise ValueError(
-            f"{type(model).__name__} needs {fewest} images a batch or more, got {len(images)}; "
-            "use drop_last=True"
-        )
+        raise ValueError(f"a batch must have at least {fewest} images, got {len(images)}; use drop_last=True")
 
 
 @dataclass
@@ -92,7 +89,7 @@ class Update:
             raise ValueError(f"max_grad_norm must be above 0, or None, got {self.max_grad_norm}")
 
     def __call__(self, losses: Iterator[Tensor], device: torch.device) -> list[Tensor]:
-        """Each loss is computed only once the one before has moved the weights. Returns them detached."""
+        """Compute each loss after the update for the one before, and return them all detached."""
         done: list[Tensor] = []
         while True:
             with autocast_to(self.autocast_dtype, device):
@@ -103,7 +100,7 @@ class Update:
             done.append(loss.detach())
 
     def _descend(self, loss: Tensor) -> None:
-        # None, not zero: momentum and weight decay would go on moving the heads that sit an update out.
+        # None, not zero: momentum and weight decay would go on moving heads that this update skips.
         self.optimizer.zero_grad(set_to_none=True)
         scaled = loss if self.scaler is None else self.scaler.scale(loss)
         (self.backward or Tensor.backward)(scaled)
@@ -118,7 +115,7 @@ class Update:
         else:
             self.scaler.step(self.optimizer)
             self.scaler.update()
-        # An autocast block around the caller would keep serving the weights from before this step.
+        # An autocast block around the caller would reuse its casts of the old weights.
         torch.clear_autocast_cache()
 
 
