@@ -1,10 +1,12 @@
 """Models and photo sets small enough for a test."""
 
+import json
+
 import numpy as np
-import pytest
 import timm
 from PIL import Image
 
+from fgvc_layers import load, save
 from fgvc_layers.models import METHODS as REGISTERED
 from fgvc_layers.workflow.data.datasets import open_dataset
 from fgvc_layers.workflow.data.splits import split_dataset
@@ -36,16 +38,25 @@ def settings(method, backbone="resnet", img_size=64):
     }
 
 
-def require_vgg():
-    if not hasattr(timm.models.VGG, "forward_intermediates"):
-        pytest.skip("this timm gives no access to VGG's stages")
-
-
 def build(method, backbone="resnet", num_classes=5, img_size=64, **options):
-    if backbone == "vgg":
-        require_vgg()
     return REGISTERED[method].factory(
         num_classes=num_classes, **settings(method, backbone, img_size) | options
+    )
+
+
+def edit_saved_args(folder, edit):
+    config = json.loads((folder / "config.json").read_text())
+    edit(config["model_args"])
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def reopenings(folder):
+    """The saved model through `load`, through timm, and after saving it again."""
+    save(load(folder), folder / "again")
+    return (
+        load(folder),
+        timm.create_model(f"local-dir:{folder}", pretrained=True).eval(),
+        load(folder / "again"),
     )
 
 

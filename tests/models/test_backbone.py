@@ -1,5 +1,3 @@
-import pickle
-
 import pytest
 import timm
 import torch
@@ -35,54 +33,24 @@ def test_swins_last_map_is_normalised_and_equals_stock_timms(fused):
     torch.testing.assert_close(adapter(images)[-1], expected, rtol=1e-4, atol=1e-4)
 
 
-def test_swins_attention_is_fused_on_any_device_but_a_cpu(monkeypatch):
-    def fused(model):
-        return {bool(module.fused_attn) for module in model.modules() if hasattr(module, "fused_attn")}
-
-    model = build("transifc", "swin")
-    assert fused(model) == {False}
-    assert fused(model.to("meta")) == {True}
-    with monkeypatch.context() as patch:
-        patch.setattr("fgvc_layers.models.attention.is_exporting", lambda: True)
-        assert fused(model) == {False}
-    assert fused(model.to_empty(device="cpu")) == {False}
-
-
-@pytest.mark.parametrize(
-    ("features", "img_size", "dtype", "is_fused"),
-    [
-        (["avx512_bf16"], 224, torch.bfloat16, False),
-        (["avx512_bf16"], 224, None, True),
-        (["avx512_bf16"], 448, torch.bfloat16, True),
-        (["avx512_bf16", "amx_bf16"], 224, torch.bfloat16, True),
-    ],
-)
-def test_a_vits_attention_is_plain_only_where_that_is_faster(
-    features, img_size, dtype, is_fused, monkeypatch
-):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: dict.fromkeys(features, True))
-    model, images = build("plain", "vit", img_size=img_size).eval(), torch.randn(1, 3, img_size, img_size)
-    with torch.autocast("cpu", dtype, enabled=bool(dtype)), torch.profiler.profile() as trace:
-        logits = model(images)
-    assert any("scaled_dot_product" in event.name for event in trace.events()) == is_fused
-    torch.testing.assert_close(logits.float(), model(images), rtol=0, atol=0.02)
-
-
-def test_a_vit_compiles_whole_and_pickles_with_either_attention(monkeypatch):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
-    model, images = build("plain", "vit", img_size=28).eval(), torch.randn(1, 3, 28, 28)
-    compiled = torch.compile(pickle.loads(pickle.dumps(model)), fullgraph=True, backend="eager")
-    for enabled in (False, True):
-        with torch.autocast("cpu", enabled=enabled):
-            assert torch.equal(compiled(images), model(images))
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("backbone", ["swin", "vit"])
+def test_the_choice_of_attention_survives_a_move(backbone, fused):
+    model = build("transifc", backbone)
+    layers = [module for module in model.modules() if hasattr(module, "fused_attn")]
+    for layer in layers:
+        layer.fused_attn = fused
+    for target in (torch.float64, "cpu", "meta"):
+        model.to(target)
+        assert {layer.fused_attn for layer in layers} == {fused}
 
 
 @pytest.mark.parametrize("backbone", ["efficientnet", "vit"])
 def test_plain_keeps_timms_own_head(backbone):
-    model, images = build("plain", backbone).eval(), torch.randn(2, 3, 64, 64)
+    model, images = build("plain", backbone, img_size=56).eval(), torch.randn(2, 3, 56, 56)
     name, args = BACKBONES[backbone]
     stock = timm.create_model(
-        name, num_classes=0, **args, **({"img_size": 64} if backbone == "vit" else {})
+        name, num_classes=0, **args, **({"img_size": 56} if backbone == "vit" else {})
     ).eval()
     stock.load_state_dict(model.backbone.net.state_dict())
     torch.testing.assert_close(model.forward_features(images), stock(images))
@@ -143,7 +111,11 @@ def test_checkpointing_saves_memory_or_says_why_not():
 @pytest.mark.parametrize(
     ("factory", "options", "message"),
     [
-        (plain, {"backbone": "resnet19"}, "timm model name, got 'resnet19'"),
+        (plain, {"backbone": "resnet19"}, "^backbone 'resnet19': there is no such backbone.*'resnet18'"),
+        (plain, {"backbone": "resnet19.a1_in1k"}, "no such backbone.*'resnet18'"),
+        (plain, {"backbone": "facebook/dinov2-small"}, "no such backbone"),
+        (plain, {"backbone": "hub:timm/resnet18"}, "no such backbone"),
+        (plain, {"backbone": ""}, "no such backbone"),
         (plain, {"backbone": "resnet18.nope"}, "unknown tag.*resnet18.a1_in1k"),
         (plain, {"backbone": "vgg11", "drop_path_rate": 0.2}, "no drop path"),
         (pmg, {"backbone": "test_resnet", "num_stages": 9}, "5 stages, and 9"),
@@ -160,7 +132,7 @@ def test_refusals_give_the_reason(factory, options, message):
 
 @pytest.mark.parametrize("backbone", ["resnet", "convnext", "efficientnet", "swin", "vit"])
 def test_one_pass_gives_the_networks_own_pooled_feature_and_its_maps(backbone):
-    adapter, images = build("plain", backbone).backbone.eval(), torch.randn(2, 3, 64, 64)
+    adapter, images = build("plain", backbone, img_size=56).backbone.eval(), torch.randn(2, 3, 56, 56)
     torch.testing.assert_close(adapter.pool_with_maps(images), (adapter.net(images), adapter(images)))
 
 

@@ -39,8 +39,8 @@ def test_contract(method, backbone, tmp_path):
     torch.testing.assert_close(model(images[1:2]), logits[1:2], rtol=1e-3, atol=1e-4)
 
     save(model, tmp_path)
-    for twin in (load(tmp_path), copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
-        assert torch.equal(twin(images), logits)
+    for other in (load(tmp_path), copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert torch.equal(other(images), logits)
 
     model.reset_classifier(1011)
     assert model(images).shape == (3, 1011)
@@ -126,3 +126,54 @@ def test_plain_with_each_pool(pool, backbone, tmp_path):
     assert all(parameter.grad is not None for parameter in model.parameters() if parameter.requires_grad)
     save(model, tmp_path)
     assert torch.equal(load(tmp_path)(images), model(images))
+
+
+@pytest.mark.parametrize(
+    ("method", "options"),
+    [
+        *((method, {}) for method in METHODS),
+        ("plain", {"pool": "covariance"}),
+        ("pmg", {"combine": "probs"}),
+        ("pmg", {"combine": "concat"}),
+        ("transifc", {"hidden_dim": 6}),
+        ("transifc", {"residual": False}),
+        ("transifc", {"residual": False, "hidden_dim": 0}),
+        ("transifc", {"ffa": False, "hsfa": False}),
+        ("transifc", {"last_average": False, "reduce": "flatten"}),
+    ],
+    ids=str,
+)
+def test_classifier_inputs_are_what_the_classifiers_read(method, options):
+    model, images, read = build(method, drop_rate=0.5, **options).eval(), torch.randn(2, 3, 64, 64), {}
+    layers = list(model.classifiers().values())
+    for layer in layers:
+        layer.reset_parameters()  # TransIFC's start at zero
+    inputs = model.classifier_inputs(model.forward_features(images))
+    parts = torch.stack([layer(x) for layer, x in zip(layers, inputs, strict=True)])
+
+    for layer in layers:
+        layer.register_forward_pre_hook(lambda layer, args: read.update({layer: args[0]}))
+    if method == "pmg":
+        torch.testing.assert_close(parts, model(images, step="all"))
+    else:
+        torch.testing.assert_close(parts.sum(0), model(images))
+    torch.testing.assert_close(inputs, [read[layer] for layer in layers])
+
+
+@every_method
+def test_exports(method):
+    model, images = build(method, img_size=64).eval(), torch.randn(2, 3, 64, 64)
+    torch.testing.assert_close(torch.export.export(model, (images,)).module()(images), model(images))
+
+
+@pytest.mark.parametrize("backbone", ["resnet", "vit"])
+def test_plain_traces_with_fx(backbone):
+    model, images = build("plain", backbone).eval(), torch.randn(2, 3, 64, 64)
+    torch.testing.assert_close(torch.fx.symbolic_trace(model)(images), model(images))
+
+
+def test_the_models_classes_can_be_imported():
+    from fgvc_layers.models import PMG, Focus, Plain, TransIFC
+
+    built = [type(build(method)) for method in ("pmg", "focus", "plain", "transifc")]
+    assert built == [PMG, Focus, Plain, TransIFC]

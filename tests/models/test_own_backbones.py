@@ -2,6 +2,7 @@
 
 import copy
 import json
+import pickle
 
 import pytest
 import timm
@@ -117,7 +118,7 @@ def test_a_built_model_trains_in_place_and_exports(photos, tmp_path):
 
 
 class Mirrored(Classifier):
-    """Has updates, a part and an overlay of its own."""
+    """Overrides the updates, the named logits and the overlays."""
 
     def __init__(self, backbone, num_classes, weight):
         super().__init__(backbone, num_classes, backbone.channels[-1])
@@ -150,7 +151,7 @@ def test_a_registered_method_does_all_that_ours_do(photos, tmp_path):
     assert model.backbone.net.bn1.num_batches_tracked == 2 + 2 * 2  # for the statistics, then two a batch
     result = evaluate(tmp_path, photos)
     assert (result.top1, result.heads) == (100, {"contrary": 0})
-    assert explain(tmp_path, photos / "red" / "0.png")[0].scores.shape == (64, 64)
+    assert explain(tmp_path, photos / "red" / "0.png")[0].overlays["red"].shape == (64, 64)
 
     del REGISTERED["mirrored"]
     with pytest.raises(ValueError, match="method 'mirrored'; first import"):
@@ -177,3 +178,58 @@ def test_an_unregistered_model_is_refused_before_it_trains(photos, tmp_path):
         with pytest.raises(ValueError, match="Mirrored.*@register"):
             call()
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("name", ["resnet", "timm"])
+def test_a_supplied_module_keeps_its_hooks_and_can_be_copied_and_exported(name):
+    make, stages, _ = NETWORKS[name]
+    net, images = make(), torch.randn(2, 3, 64, 64)
+    model = plain(net, 3, stages=stages, img_size=64).eval()
+    unhooked = model(images)
+    net.layer1.register_forward_hook(doubled)
+    expected = model(images)
+    assert not torch.allclose(expected, unhooked)
+    for other in (
+        copy.deepcopy(model),
+        pickle.loads(pickle.dumps(model)),
+        torch.compile(model, backend="eager", fullgraph=name == "timm"),
+        torch.export.export(model, (images,)).module(),
+    ):
+        torch.testing.assert_close(other(images), expected)
+
+
+def doubled(layer, inputs, output):
+    return 2 * output
+
+
+class TwoLayers(Classifier):
+    """Passes `num_features`, and has heads that `Classifier` knows nothing about."""
+
+    def __init__(self, num_classes):
+        backbone = Backbone(**tiny.settings("plain"))
+        super().__init__(backbone, num_classes, num_features=backbone.channels[-1])
+
+    def forward_features(self, images):
+        return self.backbone(images)[-1].mean((2, 3))
+
+    def forward_head(self, features, pre_logits=False):
+        return self.heads[1](features.square()) + self.heads[0](features[:, :7].tanh())
+
+    def get_classifier(self):
+        return self.heads
+
+    def replace_classifier(self, num_classes):
+        self.heads = nn.ModuleList(self.new_linear(width, num_classes) for width in (7, self.num_features))
+
+
+def test_an_overridden_replace_classifier_builds_the_first_classifier_too():
+    model = TwoLayers(3)
+    assert not hasattr(model, "fc")
+    assert model(torch.randn(2, 3, 64, 64)).shape == (2, 3)
+
+
+def test_the_classifiers_inputs_are_found_behind_an_overridden_head():
+    model = TwoLayers(3).eval()
+    features = torch.randn(2, model.num_features)
+    assert list(model.classifiers()) == ["heads.0", "heads.1"]
+    torch.testing.assert_close(model.classifier_inputs(features), [features[:, :7].tanh(), features.square()])

@@ -4,13 +4,15 @@ import json
 import pytest
 import timm
 import torch
+import torch.nn.functional as F
 
 from fgvc_layers import FFA, GeMPool, load, save, transifc
 from fgvc_layers.models import METHODS as REGISTERED
 from fgvc_layers.models import saving
-from tests.tiny import METHODS, build, require_vgg
+from tests.tiny import BACKBONES, METHODS, build, edit_saved_args, reopenings
 
 NAMES = ['Brewer\'s "Blackbird"', "メジロ", "$x$", "=1+1", "a\nb"]
+FORMAT = f'_format": {saving.FORMAT_VERSION}'.encode()
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -19,6 +21,7 @@ def test_every_argument_is_saved_as_resolved(method, tmp_path):
     saved = json.loads((tmp_path / "config.json").read_text())["model_args"]
     factory = transifc if method == "transifc_plus" else REGISTERED[method].factory
     shared = {"pretrained_backbone", "img_size", "in_chans", "stages", "drop_path_rate", "backbone_args"}
+    shared.add("resize_to_patches")
     assert saved.keys() == inspect.signature(factory).parameters.keys() - {"backbone_options"} | shared
     assert [key for key, value in saved.items() if value == "auto"] == ["pool"] * (method == "plain")
     assert saved["pretrained_backbone"] is False
@@ -62,8 +65,6 @@ def test_timm_reopens_a_model_for_other_classes(method, tmp_path):
     ],
 )
 def test_named_models_fetch_their_backbone_only_when_asked(name, backbone, pretrained, monkeypatch):
-    if "vgg" in name:
-        require_vgg()
     fetched = []
     monkeypatch.setattr(
         timm.models._builder,
@@ -96,7 +97,7 @@ def test_a_failed_save_leaves_the_earlier_model(tmp_path, monkeypatch):
     [
         ("model.safetensors", lambda data: data[:-100], "model.safetensors is damaged"),
         ("config.json", lambda data: data[:-100], "config.json is damaged"),
-        ("config.json", lambda data: data.replace(b'_format": 2', b'_format": 99'), "format 99.*upgrade"),
+        ("config.json", lambda data: data.replace(FORMAT, b'_format": 99'), "format 99.*upgrade"),
     ],
 )
 def test_damaged_folders_are_named(file, damage, message, tmp_path):
@@ -207,3 +208,85 @@ def test_timms_usual_arguments_apply(method, monkeypatch, tmp_path):
     assert (caches, model.drop.p) == ([tmp_path], 0.3)
     assert timm.data.resolve_model_data_config(model)["mean"] == (0, 1, 2)
     assert "cache_dir" not in model.factory_args
+
+
+def resized_table(table, rows, columns, size):
+    """Tokens (1, rows * columns, C), resized as an image is."""
+    image = table.reshape(1, rows, columns, -1).permute(0, 3, 1, 2)
+    return F.interpolate(image, size, mode="bicubic", antialias=True).flatten(2).mT
+
+
+@pytest.mark.parametrize(
+    ("args", "prefix"),
+    [
+        ({}, 1),
+        ({"class_token": False, "global_pool": "avg"}, 0),
+        ({"reg_tokens": 4}, 5),
+        ({"reg_tokens": 4, "no_embed_class": True}, 0),
+    ],
+)
+@pytest.mark.parametrize(
+    ("method", "saved", "grid", "opened"),
+    [
+        ("plain", (64, 256), (4, 16), 128),  # as many tokens as before
+        ("plain", (110, 40), (6, 2), 128),
+        ("focus", (128, 512), (4, 16), 256),
+    ],
+)
+def test_a_vits_positions_are_resampled_from_their_true_grid(
+    args, prefix, method, saved, grid, opened, tmp_path
+):
+    options = {"backbone_args": {"depth": 4, **args}, "img_size": saved, "pretrained_backbone": False}
+    model = REGISTERED[method].factory("test_vit", 2, **options)
+    table = model.backbone.net.pos_embed.data.normal_()
+    save(model, tmp_path)
+    resized = timm.create_model(f"local-dir:{tmp_path}", pretrained=True, img_size=opened)
+    expected = torch.cat([table[:, :prefix], resized_table(table[:, prefix:], *grid, (8, 8))], dim=1)
+    torch.testing.assert_close(resized.backbone.net.pos_embed.data, expected)
+
+
+@pytest.mark.parametrize(
+    ("backbone", "args", "patch"),
+    [(*BACKBONES["swin"], 4), ("test_vit", {"pos_embed": "none", "depth": 4}, 16)],
+    ids=["a map", "tokens"],
+)
+def test_transifcs_position_is_resampled_from_its_true_grid(backbone, args, patch, tmp_path):
+    model = transifc(backbone, 2, backbone_args=args, img_size=(64, 256), pretrained_backbone=False)
+    table = model.backbone.net.patch_embed.added_position.data.normal_()
+    save(model, tmp_path)
+    resized = timm.create_model(f"local-dir:{tmp_path}", pretrained=True, img_size=128)
+    torch.testing.assert_close(
+        resized.backbone.net.patch_embed.added_position.data.flatten(1, -2),
+        resized_table(table, 64 // patch, 256 // patch, (128 // patch, 128 // patch)),
+    )
+
+
+@pytest.mark.parametrize("opened", [(128, 128), (256, 64)])
+def test_swins_relative_positions_are_resampled_from_their_true_window(opened, tmp_path):
+    model = build("plain", "swin", img_size=(64, 256))
+    attention = model.backbone.net.layers[2].blocks[0].attn
+    assert attention.window_size == (4, 7)
+    attention.relative_position_bias_table.data[:] = torch.arange(7.0).repeat_interleave(13)[:, None]
+    save(model, tmp_path)
+    resized = timm.create_model(f"local-dir:{tmp_path}", pretrained=True, img_size=opened)
+    table = resized.backbone.net.layers[2].blocks[0].attn.relative_position_bias_table[:, 0].reshape(13, -1)
+    # The bias depended on the vertical offset alone, and still does.
+    torch.testing.assert_close(table, table[:, :1].expand_as(table))
+    assert table[[0, 6, 12], 0].tolist() == pytest.approx([0, 3, 6], abs=0.01)
+
+
+def test_a_position_table_that_ignores_img_size_is_left_alone(tmp_path):
+    args = {**BACKBONES["vit"][1], "img_size": 56, "dynamic_img_size": True}
+    model = build("plain", "vit", img_size=(28, 112), backbone_args=args)
+    save(model, tmp_path)
+    resized = timm.create_model(f"local-dir:{tmp_path}", pretrained=True, img_size=84)
+    assert torch.equal(resized.backbone.net.pos_embed, model.backbone.net.pos_embed)
+
+
+@pytest.mark.parametrize("method", ["transifc", "transifc_plus"])
+def test_a_model_saved_with_a_pool_size_that_was_ignored_opens(method, tmp_path):
+    model, images = build(method, pool="ffa", residual=False).eval(), torch.randn(2, 3, 64, 64)
+    save(model, tmp_path)
+    edit_saved_args(tmp_path, lambda args: args.update(pool_size=3))
+    for opened in reopenings(tmp_path):
+        assert torch.equal(opened(images), model(images))

@@ -79,11 +79,11 @@ def test_the_learnable_position_starts_at_zero_and_learns_as_a_new_layer():
     ]
     assert torch.equal(model(images), without(images))
 
-    twin = copy.deepcopy(model)
-    position = twin.backbone.net.patch_embed.added_position
-    assert any(position is parameter for parameter in twin.parameter_groups(0, 1)[1]["params"])
+    copied = copy.deepcopy(model)
+    position = copied.backbone.net.patch_embed.added_position
+    assert any(position is parameter for parameter in copied.parameter_groups(0, 1)[1]["params"])
     position.data.normal_()
-    assert not torch.equal(twin(images), without(images))
+    assert not torch.equal(copied(images), without(images))
     assert torch.equal(model(images), without(images))
 
 
@@ -104,10 +104,33 @@ def test_no_position_where_it_does_not_belong(backbone):
 
 @pytest.mark.parametrize("backbone", ["resnet", "swin", "vit"])
 def test_starts_as_the_backbones_own_classifier_and_the_branches_then_add(backbone):
-    model, images = build("transifc", backbone).eval(), torch.randn(2, 3, 64, 64)
+    model, images = build("transifc", backbone, img_size=56).eval(), torch.randn(2, 3, 56, 56)
     alone = model.fc(model.backbone.net(images))
     torch.testing.assert_close(model(images), alone)
     F.cross_entropy(model(images), torch.arange(2)).backward()
     model.head.fc.weight.data -= model.head.fc.weight.grad
     assert not torch.allclose(model(images), alone)
     torch.testing.assert_close(model.named_logits(model.forward_features(images))["backbone"], alone)
+
+
+def test_k_need_not_fit_where_nothing_selects():
+    assert build("transifc", ffa=False, k=30)(torch.randn(2, 3, 64, 64)).shape == (2, 5)
+    assert build("transifc_plus", ffa=False, k=16)(torch.randn(2, 3, 64, 64)).shape == (2, 5)
+    with pytest.raises(ValueError, match="exceed the 16 tokens of stage 2"):
+        build("transifc_plus", ffa=False, k=17)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"pool": "ffa", "pool_size": 3}, "pool_size is for 'max' and 'avg', got 3"),
+        ({"similarity": "dot", "ffa": False}, "similarity must be one of"),
+        ({"reduce": "none"}, "reduce must be one of"),
+        ({"shrink_k": "yes"}, "shrink_k must be one of"),
+        ({"drop_rate": 2}, "drop_rate must be from 0 to 1"),
+        ({"residual": True, "last_average": False}, "needs last_average"),
+    ],
+)
+def test_bad_options(options, message):
+    with pytest.raises(ValueError, match=message):
+        build("transifc", **options)

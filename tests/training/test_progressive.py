@@ -36,6 +36,8 @@ JOINT = (1, {0: 1, 1: 1, 2: 1, 3: 2})
         ({"jigsaw": False}, [(1, {0: 1}), (1, {1: 1}), (1, {2: 1}), (1, {3: 2})]),
         ({"schedule": "rotate", "iteration": 4}, [(4, {1: 1}), JOINT]),
         ({"schedule": "joint"}, [JOINT]),
+        ({"grids": (3, 1, 5)}, [(3, {0: 1}), (1, {1: 1}), (5, {2: 1}), (1, {3: 2})]),
+        ({"grids": [2, 2, 16], "schedule": "rotate", "iteration": 2}, [(16, {2: 1}), JOINT]),
     ],
 )
 def test_each_schedule_equals_its_updates_written_out(batch, options, updates):
@@ -108,7 +110,7 @@ def test_clipping_bounds_the_true_gradient(batch, scaled):
     assert moved.norm().item() == pytest.approx(0.1, rel=1e-3)
 
 
-def test_takes_a_compiled_model_and_a_backward_of_ones_own(batch):
+def test_takes_a_compiled_model_and_a_custom_backward(batch):
     model, seen = torch.compile(build("pmg"), backend="eager"), []
     losses = progressive_step(
         model, *batch, sgd(model), schedule="joint", backward=lambda loss: seen.append(loss)
@@ -124,6 +126,9 @@ def test_takes_a_compiled_model_and_a_backward_of_ones_own(batch):
         ("pmg", 1, {}, ValueError, "drop_last"),
         ("pmg", 4, {"schedule": "rotate"}, ValueError, "needs iteration"),
         ("pmg", 4, {"schedule": "fast"}, ValueError, "got 'fast'"),
+        ("pmg", 4, {"grids": (4, 2)}, ValueError, r"each of the 3 stage heads, got \(4, 2\)"),
+        ("pmg", 4, {"grids": 4}, ValueError, "each of the 3 stage heads, got 4"),
+        ("pmg", 4, {"grids": (4, 2, 0)}, ValueError, "grids must be at least 1, got 0"),
         ("pmg", 4, {"max_grad_norm": 0}, ValueError, "above 0"),
     ],
 )

@@ -2,7 +2,9 @@ from dataclasses import replace
 
 import pytest
 import torch
+import torchvision
 
+from fgvc_layers import plain
 from fgvc_layers.training import default_recipe
 from tests.tiny import build
 
@@ -45,18 +47,22 @@ def test_the_backbones_rate_follows_the_size_of_its_weights():
     assert replace(recipe, backbone_lr=0.5).resolved_for(model).backbone_lr == 0.5
 
 
-@pytest.mark.parametrize(("features", "rate"), [(16, 3e-3), (1472, 1e-3), (5888, 3e-4)])
-def test_the_heads_rate_falls_as_its_input_widens(features, rate):
+@pytest.mark.parametrize(
+    ("features", "rate", "after_fit"), [(16, 3e-3, 3e-3), (1472, 1e-3, 2e-4), (5888, 3e-4, 4e-5)]
+)
+def test_the_heads_rate_falls_as_its_input_widens_and_after_a_frozen_fit(features, rate, after_fit):
     model = build("plain")
     model.num_features = features
     assert (
         replace(default_recipe("plain"), frozen_fit=False).make_optimizer(model).param_groups[-1]["lr"]
         == rate
     )
-    assert default_recipe("plain").resolved_for(model).head_lr <= rate
+    assert default_recipe("plain").resolved_for(model).head_lr == after_fit
 
 
-@pytest.mark.parametrize("change", [{"epochs": -1}, {"head_lr": -1}, {"optimizer": "lion"}, {"crop_pct": 0}])
+@pytest.mark.parametrize(
+    "change", [{"epochs": -1}, {"head_lr": -1}, {"optimizer": "lion"}, {"crop_pct": 0}, {"flip": "no"}]
+)
 def test_bad_fields(change):
     with pytest.raises(ValueError, match=f"{next(iter(change))} must"):
         replace(default_recipe("pmg"), **change)
@@ -72,6 +78,41 @@ def test_the_rate_falls_towards_the_input_by_the_same_amount_at_any_depth(backbo
     rates = [rate_of[parameter] for parameter in model.backbone.parameters()]
     assert rates == sorted(rates)
     assert (rates[0], rates[-1]) == (0.5**12, 1)
+
+
+def rates_by_name(model):
+    recipe = replace(default_recipe("plain"), backbone_lr=1, head_lr=2, layer_decay=0.5)
+    rate_of = {p: group["lr"] for group in recipe.make_optimizer(model).param_groups for p in group["params"]}
+    return {name.removeprefix("backbone.net."): rate_of[p] for name, p in model.named_parameters()}
+
+
+def test_layer_decay_follows_a_group_matcher_that_is_a_function():
+    args = {"embed_dim": 16, "depth": 4}
+    rates = rates_by_name(
+        plain("cait_xxs24_224", 2, pretrained_backbone=False, img_size=32, backbone_args=args)
+    )
+    layers = ["patch_embed.proj", *(f"blocks.{i}.mlp.fc1" for i in range(4)), "fc"]
+    assert [rates[f"{layer}.weight"] for layer in layers] == [2**-12, 2**-9, 2**-6, 2**-3, 1, 2]
+
+
+def test_layer_decay_takes_each_child_or_listed_block_of_another_module_as_a_layer():
+    rates = rates_by_name(plain(torchvision.models.resnet18(), 2, stages=["layer3", "layer4"], img_size=32))
+    blocks = [f"layer{stage}.{block}.conv2" for stage in range(1, 5) for block in range(2)]
+    expected = [0.5 ** (12 * (1 - depth / 10)) for depth in range(10)]  # its unused `fc` is the eleventh
+    assert [rates[f"{layer}.weight"] for layer in ["conv1", "bn1", *blocks]] == pytest.approx(expected)
+
+
+def test_the_order_of_the_groups_is_that_of_saved_runs():
+    """A checkpoint keys the optimiser's state by position."""
+    model = build("plain", "vit", backbone_args={"embed_dim": 24, "depth": 2, "num_heads": 2}, stages=[1])
+    names = {p: name.removeprefix("backbone.net.") for name, p in model.named_parameters()}
+    groups = default_recipe("plain").make_optimizer(model).param_groups
+    assert [names[group["params"][0]] if group["params"] else None for group in groups] == [
+        *("patch_embed.proj.weight", "cls_token"),
+        *("blocks.0.attn.qkv.weight", "blocks.0.norm1.weight"),
+        *("blocks.1.attn.qkv.weight", "blocks.1.norm1.weight"),
+        *("fc.weight", "fc.bias"),
+    ]
 
 
 def test_only_norms_that_have_learned_are_frozen():

@@ -4,8 +4,10 @@ from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from fgvc_layers import PredictStep, TrainStep
+from fgvc_layers.models import Plain
 from fgvc_layers.training.compilation import CompiledBlocks, repeated_blocks
 from fgvc_layers.training.replay import DeviceRates
 from tests.tiny import BACKBONES, build
@@ -40,6 +42,71 @@ def test_rotate_takes_turns_by_itself():
     model.register_forward_pre_hook(lambda _, __, kwargs: seen.append(kwargs["step"]), with_kwargs=True)
     train(model, False, steps=4, schedule="rotate")
     assert seen == [0, "all", 1, "all", 2, "all", 0, "all"]
+
+
+def sgd(model):
+    return torch.optim.SGD(model.parameters(), lr=0.1)
+
+
+def test_each_stage_head_is_shown_its_grid():
+    model, images, seen = build("pmg"), torch.randn(4, 3, 64, 64), []
+    model.register_forward_pre_hook(lambda _, args: seen.append(args[0]))
+    TrainStep(model, sgd(model), grids=(2, 1, 4))(images, torch.arange(4))
+
+    def tiles(x, grid):
+        return sorted(F.avg_pool2d(x, 64 // grid).flatten().tolist())
+
+    assert [torch.equal(shown, images) for shown in seen] == [False, True, False, True]
+    assert tiles(seen[0], 2) == tiles(images, 2)
+    assert tiles(seen[2], 4) == tiles(images, 4)
+    assert tiles(seen[2], 2) != tiles(images, 2)
+
+
+@pytest.mark.parametrize("options", [{"schedule": "paper"}, {"jigsaw": False}, {"grids": (2, 2, 2)}], ids=str)
+@pytest.mark.parametrize("method", ["plain", "transifc", "focus", "any module"])
+def test_pmgs_options_are_refused_for_other_models(method, options):
+    model = torch.nn.Linear(2, 2) if method == "any module" else build(method)
+    with pytest.raises(TypeError, match=f"^{type(model).__name__} takes no .*{next(iter(options))}.*PMG"):
+        TrainStep(model, sgd(model), **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"schedule": "fast"}, ValueError, "schedule must be one of.*'fast'"),
+        ({"grids": (4, 2)}, ValueError, "each of the 3 stage heads"),
+        ({"grids": (4, 2, 1.5)}, TypeError, "^each of grids must be an int"),
+        ({"max_norm": 1}, TypeError, "max_norm"),
+    ],
+)
+def test_bad_options_for_pmg_are_refused_before_the_first_batch(options, error, message):
+    model = build("pmg")
+    with pytest.raises(error, match=message):
+        TrainStep(model, sgd(model), **options)
+
+
+def test_losses_may_be_a_plain_function_with_more_keywords():
+    class Weighted(Plain):
+        def losses(self, forward, images, labels, criterion, *, iteration, weight):
+            logits = forward(images)
+            assert logits.dtype == torch.bfloat16
+            return [weight * criterion(logits, labels)]
+
+    model, batch = (
+        Weighted(build("plain").backbone, 5, None, 0.0),
+        (torch.randn(4, 3, 64, 64), torch.arange(4)),
+    )
+    with torch.autocast("cpu", torch.bfloat16):
+        expected = 3 * F.cross_entropy(model(batch[0]), batch[1])
+    step = TrainStep(model, sgd(model), weight=3, autocast_dtype=torch.bfloat16)
+    torch.testing.assert_close(step(*batch), expected[None])
+
+
+def test_any_other_module_gets_one_update():
+    model, images, labels = torch.nn.Linear(3, 4), torch.randn(4, 3), torch.arange(4)
+    before = F.cross_entropy(model(images), labels)
+    torch.testing.assert_close(TrainStep(model, sgd(model))(images, labels), before[None])
+    assert F.cross_entropy(model(images), labels) < before
 
 
 def test_compiled_training_equals_eager_training(graphs):
@@ -112,15 +179,14 @@ def test_device_rates_follow_the_optimisers_and_are_given_back():
     [
         ("pmg", torch.optim.SGD, "paper"),
         ("pmg", torch.optim.SGD, "rotate"),
-        ("plain", torch.optim.AdamW, "paper"),
+        ("plain", torch.optim.AdamW, None),
     ],
 )
 def test_replays_follow_the_schedule_and_train_as_eager_steps_do(graphs, method, optimizer_class, schedule):
     model = build(method, drop_path_rate=0).cuda()
+    options = {"schedule": schedule, "jigsaw": False} if schedule else {}
     with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
-        graphed, eager = (
-            train(model, on, optimizer_class, 15, schedule=schedule, jigsaw=False) for on in (True, False)
-        )
+        graphed, eager = (train(model, on, optimizer_class, 15, **options) for on in (True, False))
     assert len(graphed[2].replay.recordings) == (3 if schedule == "rotate" else 1)
     torch.testing.assert_close(graphed[:2], eager[:2], rtol=1e-3, atol=1e-4)
 
