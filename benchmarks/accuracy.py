@@ -1,8 +1,8 @@
-"""Train each method beside the plain backbone, and write results/accuracy.md.
+"""Train each method beside the plain backbone, and print their accuracy.
 
-python -m benchmarks.accuracy NAME=DATA...
+python -m benchmarks.accuracy NAME=DATA... [--write]
 
-Each trial is one call of `train`, and is added to results/accuracy.jsonl as it ends. The same command
+Each trial is one call of `train`, and is added to .benchmarks/accuracy.jsonl as it ends. The same command
 goes on where it stopped; after a change to the training, delete that file.
 """
 
@@ -19,11 +19,10 @@ from typing import Annotated
 import typer
 
 from benchmarks.cases import describe_machine
-from benchmarks.pages import RESULTS, append_trial, read_trials, table, write_page
+from benchmarks.pages import TRIALS, Write, append_trial, publish_trials, read_trials, show_page, table
 from fgvc_layers.workflow import evaluate, train
 from fgvc_layers.workflow.data.datasets import open_dataset
 from fgvc_layers.workflow.data.splits import given_splits
-from fgvc_layers.workflow.train.checkpoint import RunFolder
 
 BACKBONES = {
     "DINOv2-S": "vit_small_patch14_reg4_dinov2.lvd142m",
@@ -82,8 +81,8 @@ def run_trial(data, settings, classes=None, tail=False, hold_out=False):
             "top1": last["val_top1"],
             "mean_per_class": last["val_mean_per_class"],
         }
-        if first := RunFolder(run).read_checkpoint().start:
-            found["frozen"] = first["val_top1"]
+        if last["frozen_top1"] is not None:
+            found["frozen"] = last["frozen_top1"]
         if tail:
             recalls = evaluate(run, data).classes
             found["rarest_third"] = mean(recalls[name]["recall"] for name in rarest)
@@ -91,7 +90,7 @@ def run_trial(data, settings, classes=None, tail=False, hold_out=False):
 
 
 def page_of(trials):
-    def spread(found, key):
+    def mean_and_deviation(found, key):
         values = [trial[key] for trial in found if key in trial]
         return (
             f"{mean(values):.1f}" + (f" ± {stdev(values):.1f}" if len(values) > 1 else "") if values else ""
@@ -107,7 +106,7 @@ def page_of(trials):
     for data, rows in grouped.items():
         keys = [key for key in columns if any(key in trial for found in rows.values() for trial in found)]
         body = [
-            [row, str(epochs), str(len(found)), *(spread(found, key) for key in keys)]
+            [row, str(epochs), str(len(found)), *(mean_and_deviation(found, key) for key in keys)]
             for (row, epochs), found in rows.items()
         ]
         yield f"## {data}\n\n{table(['model', 'epochs', 'seeds', *map(columns.get, keys)], body)}"
@@ -123,7 +122,8 @@ def main(
     classes: Annotated[int | None, typer.Option(help="Keep only the first classes.")] = None,
     tail: Annotated[bool, typer.Option(help="Cut the training photos to a long tail.")] = False,
     hold_out: Annotated[bool, typer.Option(help="Score a hold-out of the training split, to tune.")] = False,
-    results: Path = RESULTS / "accuracy.jsonl",
+    results: Path = TRIALS / "accuracy.jsonl",
+    write: Write = False,
 ):
     logging.basicConfig(format="%(message)s")
     logging.getLogger("fgvc_layers").setLevel(logging.INFO)
@@ -137,11 +137,13 @@ def main(
             append_trial(results, found)
             print(found, flush=True)
     trials = read_trials(results)
+    if write:
+        trials = publish_trials("accuracy.jsonl", trials, ("data", "row", "seed", "epochs_asked"))
     machines = " / ".join(sorted({trial["machine"] for trial in trials}))
     note = (
         "Top-1 in per cent, as the mean ± the standard deviation over seeds. docs/accuracy.md has the method."
     )
-    write_page("accuracy.md", "# Accuracy", f"{note}\n{machines}.", *page_of(trials))
+    show_page("accuracy.md", "# Accuracy", f"{note}\n{machines}.", *page_of(trials), write=write)
 
 
 if __name__ == "__main__":

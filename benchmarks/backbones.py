@@ -1,20 +1,21 @@
-"""Build every factory on one model of each timm family, and write results/backbones.md.
+"""Build every factory on one model of each timm family, and print which work.
 
-python -m benchmarks.backbones
+python -m benchmarks.backbones [--write]
 
 It runs on the meta device, so it checks shapes, gradients' reach and the layers that `explain` hooks.
 It downloads nothing.
 """
 
 import re
+import sys
 
 import timm
 import torch
+import typer
 
-from benchmarks.pages import table, write_page
+from benchmarks.pages import Write, show_page, table
 from fgvc_layers import focus, plain, pmg, transifc
-from fgvc_layers.models.probe import parameters_behind
-from fgvc_layers.workflow.activation_maps import recording
+from fgvc_layers.models.probe import parameters_behind, recording
 
 _SMALL_FIRST = ("atto", "femto", "pico", "nano", "xxs", "tiny", "xs", "small", "b0", "18", "base")
 
@@ -35,7 +36,9 @@ def try_out(name):
         with recording(layers) as outputs:
             used = parameters_behind(model(torch.zeros(2, *model.input_size)))
         assert all(id(p) in used for p in model.parameters() if p.requires_grad), (name, factory.__name__)
-        maps = [model.as_map(outputs[layer], stage) for stage, layer in enumerate(layers) if layer in outputs]
+        maps = [
+            model.as_map(outputs[layer][-1], stage) for stage, layer in enumerate(layers) if layer in outputs
+        ]
         assert {x.ndim for x in maps} == {4}, (name, factory.__name__)
     stages = zip(model.backbone.channels, model.backbone.sizes, strict=True)
     return f"{size[0]} px: " + ", ".join(f"{channels} x {height}²" for channels, (height, _) in stages)
@@ -52,21 +55,21 @@ def describe(name):
                 continue
             if not str(error).startswith("backbone"):
                 raise
-            return "refused: " + str(error).split("px: ", 1)[1].splitlines()[0]
+            return "refused: " + str(error).split(": ", 1)[1].splitlines()[0]
 
 
-def main():
+def main(write: Write = False):
     rows = []
     for family in timm.list_modules():
         if family != "registry":  # that one is ours
             name = representative(family)
             rows.append([family, f"`{name}`", describe(name)])
-            print(*rows[-1], flush=True)
+            print(*rows[-1], file=sys.stderr)
     working = sum(not row[2].startswith("refused") for row in rows)
     summary = f"With timm {timm.__version__}, {working} of {len(rows)} families work."
     header = ["family", "tried with", "TransIFC's stages (channels x side²)"]
-    write_page("backbones.md", "# Backbones", summary, table(header, rows))
+    show_page("backbones.md", "# Backbones", summary, table(header, rows), write=write)
 
 
 if __name__ == "__main__":
-    main()
+    typer.run(main)

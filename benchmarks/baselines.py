@@ -1,4 +1,4 @@
-"""What a user would write in plain PyTorch: the papers' forms, and the best forms that we know."""
+"""What a user would write in plain PyTorch: the papers' implementations, and the fastest that we know."""
 
 import random
 

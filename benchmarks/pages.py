@@ -1,9 +1,15 @@
-"""Keeping results as they arrive, and writing tables of them."""
+"""Keeping trials as they end, and writing tables of them."""
 
 import json
 from pathlib import Path
+from typing import Annotated
 
-RESULTS = Path(__file__).parent / "results"
+import typer
+
+RESULTS = Path(__file__).parent / "results"  # tracked, so written only with --write
+TRIALS = Path(__file__).parents[1] / ".benchmarks"
+
+Write = Annotated[bool, typer.Option("--write", help="Also update the tables in benchmarks/results.")]
 
 
 def table(header, rows):
@@ -11,12 +17,15 @@ def table(header, rows):
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def write_page(name, *parts):
-    (RESULTS / name).write_text("\n\n".join(parts) + "\n", encoding="utf-8")
+def show_page(name, *parts, write):
+    page = "\n\n".join(parts) + "\n"
+    print(page, end="")
+    if write:
+        (RESULTS / name).write_text(page, encoding="utf-8")
 
 
 def append_trial(path, trial):
-    path.parent.mkdir(exist_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a", encoding="utf-8") as file:
         file.write(json.dumps(trial) + "\n")
 
@@ -24,3 +33,10 @@ def append_trial(path, trial):
 def read_trials(path):
     lines = path.read_text(encoding="utf-8").splitlines() if path.exists() else []
     return [json.loads(line) for line in lines]
+
+
+def publish_trials(name, trials, keys):
+    """Add `trials` to a tracked file, each replacing any with the same `keys`, and return all of them."""
+    merged = {tuple(map(trial.get, keys)): trial for trial in [*read_trials(RESULTS / name), *trials]}
+    (RESULTS / name).write_text("".join(json.dumps(t) + "\n" for t in merged.values()), encoding="utf-8")
+    return list(merged.values())

@@ -1,8 +1,8 @@
-"""Race `train` against a tuned timm loop, from a folder of JPEGs to its accuracy; write results/race.md.
+"""Race `train` against a tuned timm loop, from a folder of JPEGs to its accuracy.
 
-python -m benchmarks.race NAME=DATA...
+python -m benchmarks.race NAME=DATA... [--write]
 
-Each trial is added to results/race.jsonl as it ends, and the same command goes on where it stopped.
+Each trial is added to .benchmarks/race.jsonl as it ends, and the same command goes on where it stopped.
 """
 
 import logging
@@ -18,7 +18,7 @@ import typer
 
 from benchmarks import timm_loop
 from benchmarks.cases import HALF, describe_machine
-from benchmarks.pages import RESULTS, append_trial, read_trials, table, write_page
+from benchmarks.pages import TRIALS, Write, append_trial, publish_trials, read_trials, show_page, table
 from fgvc_layers.workflow import predict, train
 from fgvc_layers.workflow.data.datasets import open_dataset
 from fgvc_layers.workflow.data.splits import given_splits
@@ -51,7 +51,7 @@ def best_rate(score):
     """Try three rates, and more beyond them while the best is the lowest or the highest."""
     low, high = 2, 4
     while True:
-        best = max(range(low, high + 1), key=lambda place: score(RATES[place]))
+        best = max(range(low, high + 1), key=lambda index: score(RATES[index]))
         wider = max(min(low, best - 1), 0), min(max(high, best + 1), len(RATES) - 1)
         if wider == (low, high):
             return RATES[best]
@@ -119,7 +119,8 @@ def main(
     side: Annotated[int, typer.Option(help="The timm loop's image size.")] = _TUNING_SIDE,
     rate: Annotated[float | None, typer.Option(help="[default: tuned on a hold-out, at 224 px]")] = None,
     ours: Annotated[list[str] | None, typer.Option(help=f"Of {list(OURS)}. [default: the first]")] = None,
-    results: Path = RESULTS / "race.jsonl",
+    results: Path = TRIALS / "race.jsonl",
+    write: Write = False,
 ):
     def once(run, **key):
         found = next((trial for trial in read_trials(results) if key.items() <= trial.items()), None)
@@ -141,9 +142,11 @@ def main(
     for entry in sets or []:
         race(*entry.split("=", 1))
     trials = read_trials(results)
+    if write:
+        trials = publish_trials("race.jsonl", trials, ("data", "kind", "seed", "side", "rate"))
     machines = " / ".join(sorted({trial["machine"] for trial in trials}))
     note = f"{machines}. docs/performance.md has the method."
-    write_page("race.md", "# From JPEGs to a good model", note, *page_of(trials))
+    show_page("race.md", "# From JPEGs to a good model", note, *page_of(trials), write=write)
 
 
 if __name__ == "__main__":

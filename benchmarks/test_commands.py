@@ -1,5 +1,6 @@
 """The commands from start to exit, on phone-sized JPEGs, beside a plain loop over the same saved model."""
 
+import itertools
 import subprocess
 import sys
 from pathlib import Path
@@ -8,10 +9,14 @@ import pytest
 from PIL import Image
 
 from benchmarks.cases import HALF
-from benchmarks.timing import Timer
 from fgvc_layers import focus, save
 
-pytestmark = pytest.mark.skipif("config.getoption('compile_only')")
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("saved") / "model"
+    save(focus(num_classes=2, pretrained_backbone=False), folder, ["crow", "rook"])
+    return folder
 
 
 def write_photos(folder, count):
@@ -25,24 +30,20 @@ def write_photos(folder, count):
         (folder / f"{number}.jpg").hardlink_to(folder / "0.jpg")
 
 
-def timed(command, turns):
-    timer = Timer(lambda _: subprocess.run(command, check=True, stdout=subprocess.DEVNULL), [None], warm_up=1)
-    if turns == 1:
-        return {"seconds": timer.first_call}
-    for _ in range(turns):
-        timer.take_turn()
-    return timer.summary()
-
-
-@pytest.mark.parametrize(("count", "turns"), [(1, 5), (1000, 1)])
-def test_commands(record, count, turns, tmp_path, monkeypatch):
-    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
-    model, photos = tmp_path / "model", tmp_path / "photos"
-    save(focus(num_classes=2, pretrained_backbone=False), model, ["crow", "rook"])
+@pytest.mark.parametrize("name", ["predict", "embed", "evaluate", "timm_loop"])
+@pytest.mark.parametrize(("count", "rounds"), [(1, 3), (100, 1)], ids=["one_photo", "100_photos"])
+def test_command(benchmark, model, name, count, rounds, tmp_path):
+    photos, calls = tmp_path / "photos", itertools.count()
     write_photos(photos / "test" / "crow", count)
-    loop = timed(
-        [sys.executable, "-m", "benchmarks.timm_loop", model, photos, *["--bf16"] * bool(HALF)], turns
-    )
-    for name, options in {"predict": [], "embed": ["--out", tmp_path / "out.npz"], "evaluate": []}.items():
-        ours = timed([Path(sys.executable).with_name("fgvc-layers"), name, model, photos, *options], turns)
-        record("Commands, on 12-megapixel JPEGs", f"{name}, {count:,}", {"ours": ours, "best": loop})
+
+    def run():
+        if name == "timm_loop":
+            arguments = ["benchmarks.timm_loop", model, photos, *["--bf16"] * bool(HALF)]
+        else:
+            out = ["--out", tmp_path / f"{next(calls)}.npz"] if name == "embed" else []
+            arguments = ["fgvc_layers", name, model, photos, *out]
+        command = [sys.executable, "-m", *arguments]
+        subprocess.run(command, cwd=Path(__file__).parents[1], check=True, stdout=subprocess.DEVNULL)
+
+    benchmark.group = f"Commands: {count} x 12-megapixel JPEG"
+    benchmark.pedantic(run, rounds=rounds)

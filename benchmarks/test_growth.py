@@ -1,35 +1,29 @@
-"""Time and memory at the usual size and at ten times it, which should take about ten times each."""
-
-from functools import partial
+"""Time and memory at the usual size and at ten times it. Each should grow tenfold, but L2's time."""
 
 import pytest
+import torch
 
-from benchmarks.cases import DEVICE, Case
-from benchmarks.test_layers import choose
+from benchmarks.cases import DEVICE, ON_GPU, Case
 from fgvc_layers import FFA, HSFA, JigsawShuffle
-from fgvc_layers.layers.norm_relu_max import NormBeforeMax, relu_max
+from fgvc_layers.layers.stage_head import NormReluMax
+
+# How to build each layer, its input's channels, and that input's usual and larger side.
+LAYERS = {
+    "ffa_cosine": (lambda: FFA(30, "cosine"), 128, (112, 354)),
+    "ffa_distance": (lambda: FFA(30, "distance"), 128, (112, 354)),
+    "ffa_l2": (lambda: FFA(30, "l2"), 128, (28, 89)),
+    "jigsaw": (lambda: JigsawShuffle(8), 3, (448, 1416)),
+    "hsfa": (HSFA, 128, (112, 354)),
+    "norm_relu_max": (lambda: NormReluMax(1024), 1024, (56, 177)),
+}
 
 
-@pytest.mark.parametrize("larger", [False, True])
-@pytest.mark.parametrize(
-    ("name", "channels", "sides"),
-    [
-        ("FFA, cosine", 128, (112, 354)),
-        ("FFA, distance", 128, (112, 354)),
-        ("FFA, l2", 128, (28, 89)),
-        ("JigsawShuffle", 3, (448, 1416)),
-        ("HSFA", 128, (112, 354)),
-        ("BN, ReLU, max", 1024, (56, 177)),
-    ],
-)
-def test_growth(measure, name, channels, sides, larger):
-    norm, hsfa = NormBeforeMax(channels, device=DEVICE), HSFA()
-    layers = {
-        **{f"FFA, {scorer}": FFA(30, scorer) for scorer in ("cosine", "distance", "l2")},
-        "JigsawShuffle": JigsawShuffle(8),
-        "HSFA": lambda x: hsfa([x]),
-        "BN, ReLU, max": lambda x: relu_max(norm(x)),
-    }
-    case = Case(16 if DEVICE.type == "cuda" else 2, channels, sides[larger], "fp32", "NHWC")
-    build = partial(choose, ours=layers[name])
-    measure("Ten times the size", f"{name}: {case}", ["ours"], build, case.inputs())
+@pytest.mark.parametrize("size", ["usual", "tenfold"])
+@pytest.mark.parametrize("name", LAYERS)
+def test_growth(measure, name, size):
+    build, channels, sides = LAYERS[name]
+    case = Case(16 if ON_GPU else 2, channels, sides[size == "tenfold"], "fp32", "NHWC")
+    inputs = [[x] for x in case.inputs()] if name == "hsfa" else case.inputs()
+    measure(
+        f"Growth: {name}, from {case._replace(side=sides[0])}", torch.no_grad()(build().to(DEVICE)), inputs
+    )

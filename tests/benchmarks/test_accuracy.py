@@ -1,7 +1,9 @@
 from collections import Counter
 
+import pytest
+
 from benchmarks.accuracy import page_of, run_trial, write_subset
-from fgvc_layers.workflow import read_dataset
+from fgvc_layers.workflow.data.datasets import open_dataset
 from tests import tiny
 
 
@@ -9,14 +11,15 @@ def test_a_hold_out_leaves_the_test_split_alone_and_a_tail_falls_from_30_to_2(tm
     for split in ("train", "test"):
         tiny.write_photos(tmp_path / split, 32)
     (rarest,) = write_subset(tmp_path, None, True, True, tmp_path / "subset.csv")
-    ((split, samples),) = read_dataset(tmp_path / "subset.csv").items()
+    ((split, samples),) = open_dataset(tmp_path / "subset.csv").splits.items()
     counts = Counter(sample.label for sample in samples)
     assert (split, sorted(counts.values()), counts[rarest]) == ("train", [2, 8, 30], 2)
     assert {sample.path.parents[1].name for sample in samples} == {"train"}
 
 
-def test_a_trial_learns_and_its_seeds_are_pooled(photos):
-    trial = run_trial(photos, {"method": "plain", "epochs": 1, **tiny.settings("plain")}, classes=2)
-    assert (trial["frozen"], trial["epochs"]) == (100, 1)
+@pytest.mark.parametrize("epochs", [0, 1])
+def test_a_trial_learns_and_its_seeds_are_pooled(photos, epochs):
+    trial = run_trial(photos, {"method": "plain", "epochs": epochs, **tiny.settings("plain")}, classes=2)
+    assert (trial["frozen"], trial["epochs"]) == (100, epochs)
     (page,) = page_of([trial | {"data": "colours", "row": "no flags", "top1": top1} for top1 in (80, 90)])
-    assert "| no flags | 1 | 2 | 100.0 ± 0.0 | 85.0 ± 7.1 |" in page
+    assert f"| no flags | {epochs} | 2 | 100.0 ± 0.0 | 85.0 ± 7.1 |" in page

@@ -1,21 +1,11 @@
-"""The speed benchmarks' own logic. Nothing here judges a time."""
+"""The race against a timm loop. Nothing here judges a time."""
 
 import math
 
 import pytest
 
-from benchmarks import pages, race, report
+from benchmarks import race
 from tests import tiny
-
-
-def test_each_row_is_on_the_page_as_it_arrives_and_compares_like_with_like(tmp_path, monkeypatch):
-    monkeypatch.setattr(report, "ROWS", tmp_path)
-    monkeypatch.setattr(pages, "RESULTS", tmp_path)
-    times = {"ours": 2, "ours, compile=True": 1, "paper": 9, "best": 6, "compiled": 1.5, "copy": 0.1}
-    for rows, name in enumerate(("first", "second"), 1):
-        forms = {form: {"seconds": time, "spread": 0} for form, time in times.items()}
-        report.add_row("page", "FFA", name, forms)
-        assert (tmp_path / "page.md").read_text().count("**3.00x** | **1.50x** | **1.50x**") == rows
 
 
 @pytest.mark.parametrize("peak", race.RATES)
