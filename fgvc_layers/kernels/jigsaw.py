@@ -1,4 +1,4 @@
-"""The jigsaw as one read and one write, in the widest words that the tiles allow."""
+"""The jigsaw as one read and one write, of the widest integers (words) that the tiles' alignment allows."""
 
 import math
 from typing import Any
@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 from triton import cdiv
 
-from fgvc_layers.kernels.tiling import fit, split_program
+from fgvc_layers.kernels.tiling import OPTIONS, fit, split_program
 
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _BLOCK_WORDS = 512
@@ -38,7 +38,7 @@ def move_tiles(
         _move_kernel[(batch * depth * cdiv(height, block_y) * cdiv(width, block_x),)](
             source, target, permutation, depth, height, width, *source.stride(), *permutation.stride(),
             rows, columns, top, left * size // word, tile_height, tile_width * size // word,
-            BLOCK_Y=block_y, BLOCK_X=block_x,
+            BLOCK_Y=block_y, BLOCK_X=block_x, **OPTIONS,
         )  # fmt: skip
     return shuffled
 

@@ -1,4 +1,4 @@
-"""BatchNorm, ReLU and a global max, fused: each way, one pass over the map and one small kernel.
+"""BatchNorm, ReLU and a global max, fused. Forward and backward each take one pass over the map.
 
 BatchNorm is monotone in each channel, so the pooling can come first: take the largest value where
 the scale is positive and the smallest where it is negative, and normalise only that one.
@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 from triton import cdiv
 
-from fgvc_layers.kernels.tiling import fit, load_tile, load_vector, span, split_program
+from fgvc_layers.kernels.tiling import OPTIONS, fit, load_tile, load_vector, span, split_program
 
 _SMALL_BLOCK_B, _SMALL_BLOCK_C = 16, 64
 
@@ -35,12 +35,12 @@ def norm_relu_max(
     with torch.cuda.device_of(x):
         _pool_kernel[(batch * cdiv(channels, block_c),)](
             x, weight, index, extreme, means, squares, count, channels, *x.stride(),
-            MOMENTS=mean is None, BLOCK_N=block_n, BLOCK_C=block_c,
+            MOMENTS=mean is None, BLOCK_N=block_n, BLOCK_C=block_c, **OPTIONS,
         )  # fmt: skip
         _normalise_kernel[(cdiv(channels, _SMALL_BLOCK_C),)](
             extreme, means, squares, weight, bias, pooled, standardised, used_mean, used_variance,
             eps, batch, count, channels,
-            MOMENTS=mean is None, BLOCK_B=fit(batch, _SMALL_BLOCK_B), BLOCK_C=_SMALL_BLOCK_C,
+            MOMENTS=mean is None, BLOCK_B=fit(batch, _SMALL_BLOCK_B), BLOCK_C=_SMALL_BLOCK_C, **OPTIONS,
         )  # fmt: skip
     return outputs
 
@@ -58,11 +58,11 @@ def norm_relu_max_backward(
         _coefficient_kernel[(cdiv(channels, _SMALL_BLOCK_C),)](
             grad, pooled, standardised, weight.contiguous(), variance, spikes, grad_weight, grad_bias,
             slope, intercept, eps, 1 / (batch * count), batch, channels, *grad.stride(),
-            BLOCK_B=fit(batch, _SMALL_BLOCK_B), BLOCK_C=_SMALL_BLOCK_C,
+            BLOCK_B=fit(batch, _SMALL_BLOCK_B), BLOCK_C=_SMALL_BLOCK_C, **OPTIONS,
         )  # fmt: skip
         _gradient_kernel[(batch * cdiv(count, block_n) * cdiv(channels, block_c),)](
             x, grad_x, index, spikes, mean, slope, intercept, count, channels, *x.stride(), *grad_x.stride(),
-            MOMENTS=batch_statistics, BLOCK_N=block_n, BLOCK_C=block_c,
+            MOMENTS=batch_statistics, BLOCK_N=block_n, BLOCK_C=block_c, **OPTIONS,
         )  # fmt: skip
     return grad_x, grad_weight, grad_bias
 
@@ -117,7 +117,7 @@ def _pool_kernel(
     x, weight, index, extreme, means, squares, count, channels, stride_b, stride_n, stride_c,
     MOMENTS: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_C: tl.constexpr,
 ):  # fmt: skip
-    """Each lane keeps its own running extreme and Welford moments; the lanes meet once, at the end."""
+    """Each lane keeps its own running extreme and Welford moments; they are merged at the end."""
     b, block = split_program(tl.cdiv(channels, BLOCK_C))
     sample, c = x + b * stride_b, span(block * BLOCK_C, BLOCK_C)
     scale = load_vector(weight, c, channels)[None, :]

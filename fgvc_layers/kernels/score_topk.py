@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 from triton import cdiv
 
-from fgvc_layers.kernels.tiling import fit, load_tile, load_vector, span, split_program
+from fgvc_layers.kernels.tiling import OPTIONS, fit, load_tile, load_vector, span, split_program
 
 # Tuned on an H100, where this is four programs for each multiprocessor.
 _PROGRAMS, _TILE_ELEMENTS, _ELEMENTS_A_WARP = 528, 4096, 1024
@@ -32,10 +32,10 @@ def score_topk(tokens: Tensor, k: int, cosine: bool) -> tuple[Tensor, Tensor]:
     room = min(count, k * cdiv(count, lanes))  # only k lanes can hold finalists
     finalists = tokens.new_empty((batch, room), dtype=torch.int32)
     with torch.cuda.device_of(tokens):
-        _sum_kernel[(batch * parts,)](tokens, sums, *sizes, COSINE=cosine, **tile)
-        _score_kernel[(batch * parts,)](tokens, sums, scores, *sizes, COSINE=cosine, **tile)
+        _sum_kernel[(batch * parts,)](tokens, sums, *sizes, COSINE=cosine, **tile, **OPTIONS)
+        _score_kernel[(batch * parts,)](tokens, sums, scores, *sizes, COSINE=cosine, **tile, **OPTIONS)
         rows = fit(cdiv(count, lanes), 4096 // lanes)
-        _top_kernel[(batch,)](scores, finalists, indices, k, room, count, rows, lanes, num_warps=8)
+        _top_kernel[(batch,)](scores, finalists, indices, k, room, count, rows, lanes, num_warps=8, **OPTIONS)
     return scores, indices
 
 
@@ -65,7 +65,7 @@ def _tile(tokens: Tensor) -> dict[str, Any]:
 
 @triton.jit
 def _multiples(count, stride_b, stride_c, OF: tl.constexpr):
-    """The same numbers, with their divisor shown, for wide loads. Triton itself notes no divisor but 16."""
+    """Tell the compiler that these are multiples of OF, so it vectorises loads. It detects only 16."""
     return count // OF * OF, stride_b // OF * OF, stride_c // OF * OF
 
 
@@ -84,7 +84,7 @@ def _sum_kernel(
 ):  # fmt: skip
     """Sums a chunk's unit tokens; or their offsets from the first token, and the squares of those.
 
-    Offsets keep the digits that a large mean would take. Atomic additions would not be repeatable.
+    Offsets avoid cancellation when the mean is large. Atomic additions would not be repeatable.
     """
     count, stride_b, stride_c = _multiples(count, stride_b, stride_c, MULTIPLE)
     b, part = split_program(parts)
@@ -163,7 +163,7 @@ def _finalists(finalists, scores, start, total):
 
 @triton.jit
 def _top_kernel(scores, finalists, indices, k, room, count, ROWS: tl.constexpr, LANES: tl.constexpr):
-    """Deals a sample's scores into lanes, and takes the k-th best of the lanes' maxima as a threshold.
+    """Splits a sample's scores among lanes, and takes the k-th best of the lanes' maxima as a threshold.
 
     Few more than k scores reach it. Those finalists are then ranked by counting.
     """

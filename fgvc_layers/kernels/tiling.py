@@ -3,6 +3,9 @@
 import triton
 import triton.language as tl
 
+# Given to every launch. Triton warns unless told whether to fuse multiplications and additions.
+OPTIONS = {"enable_fp_fusion": True}
+
 
 def fit(size: int, most: int = 2**31) -> int:
     """The smallest power of two that covers `size`, up to `most`."""

@@ -42,7 +42,7 @@ class CovariancePool(nn.Module):
         self.normalization, self.steps = normalization, check_count("steps", steps)
         if steps > _MOST_STEPS:
             raise ValueError(
-                f"steps must be at most {_MOST_STEPS}, or they diverge, got {steps}; 10 is enough"
+                f"steps must be at most {_MOST_STEPS}, or rounding errors grow, got {steps}; 10 is enough"
             )
         self.num_prefix_tokens, self.input_fmt = check_layout(num_prefix_tokens, input_fmt)
         self.in_channels = check_count("in_channels", in_channels)
@@ -62,7 +62,7 @@ class CovariancePool(nn.Module):
 
 @fx.wrap
 def _second_order_pool(tokens: Tensor, normalization: str, steps: int) -> Tensor:
-    """The upper triangle of tokens' (B, N, C) "sqrt" or "bilinear" matrix: (B, C * (C + 1) / 2)."""
+    """The upper triangle of the normalised channel products of (B, N, C): (B, C * (C + 1) / 2)."""
     with without_autocast(tokens):
         x = tokens.to(working_dtype(tokens))
         if normalization == "sqrt":

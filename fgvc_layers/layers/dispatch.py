@@ -11,7 +11,7 @@ from torch.autograd.forward_ad import unpack_dual
 
 
 def use_triton(x: Tensor, *others: Tensor) -> bool:
-    """Whether a kernel can take `x`, and the `others` that it is differentiated by."""
+    """Whether a kernel can take `x`, and the `others` that also get a gradient."""
     return (
         _kernels_allowed(x.device)
         and x.dtype != torch.float64  # the kernels compute in float32
@@ -22,7 +22,7 @@ def use_triton(x: Tensor, *others: Tensor) -> bool:
 
 
 def is_eager_cpu(x: Tensor) -> bool:
-    """Whether Python can read `x` for free, and no compiler will fuse passes over it."""
+    """Whether `x` is on the CPU, outside `torch.compile` and `torch.func`, so its values can be read."""
     return x.is_cpu and not torch.compiler.is_compiling() and not _in_torch_func()
 
 
@@ -46,10 +46,10 @@ def triton_runs_on(device: torch.device) -> bool:
     if importlib.util.find_spec("triton") is None:
         return False
     try:
-        from fgvc_layers.kernels.tiling import empty_kernel
+        from fgvc_layers.kernels.tiling import OPTIONS, empty_kernel
 
         with torch.cuda.device(device):
-            empty_kernel[(1,)]()
+            empty_kernel[(1,)](**OPTIONS)
     except Exception as error:  # each missing piece raises another kind
         warnings.warn(f"Triton cannot run here ({error!r}), so fgvc_layers uses PyTorch", stacklevel=1)
         return False
@@ -61,7 +61,7 @@ class _Probe(torch.autograd.Function):
 
 
 def _in_torch_func() -> bool:
-    """`vmap`, `grad` and `jvp` refuse a Function without `setup_context`, as they do our operators."""
+    """Whether `vmap`, `grad` or `jvp` is running: each refuses a Function that has no `setup_context`."""
     try:
         _Probe.apply()
     except RuntimeError:

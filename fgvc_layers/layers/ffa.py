@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
+from torch.linalg import vector_norm
 
 from fgvc_layers.layers.checks import check_choice, check_count, check_tensor
 from fgvc_layers.layers.dispatch import is_eager_cpu, use_triton
@@ -12,7 +13,7 @@ from fgvc_layers.layers.layout import as_tokens, check_layout, without_autocast,
 
 fx.wrap("as_tokens")
 
-_CACHED_ELEMENTS = 2**20  # this many floats, with their temporaries, stay in a CPU's cache
+_GROUP_ELEMENTS = 2**21
 _KERNEL_CHANNELS = 8192  # the kernel holds a whole token in registers
 _L2_ROWS = 256
 _L2_FLOOR = 1e-4  # the least distance, as a share of the tokens' RMS distance from their mean
@@ -131,9 +132,9 @@ def discrimination_scores(tokens: Tensor, similarity: str = "cosine", mask: Tens
     else:
         tokens, weights = tokens.where(mask[:, :, None], 0), F.normalize(mask.to(dtype), p=1)
     groups = [(tokens, weights)]
-    if is_eager_cpu(tokens) and tokens.numel() > _CACHED_ELEMENTS:
-        # A few samples at a time, so that each pass after the first reads from the cache.
-        size = max(_CACHED_ELEMENTS // tokens[0].numel(), 1)
+    if is_eager_cpu(tokens) and tokens.numel() > 4 * _GROUP_ELEMENTS:
+        # A few samples at a time: a CPU takes longer to allocate a temporary over 32 MB than to fill it.
+        size = max(_GROUP_ELEMENTS // tokens[0].numel(), 1)
         groups = list(zip(tokens.split(size), weights.split(size), strict=True))
     with without_autocast(tokens):
         scores = torch.cat([SCORERS[similarity](x.to(dtype), w) for x, w in groups])
@@ -142,44 +143,39 @@ def discrimination_scores(tokens: Tensor, similarity: str = "cosine", mask: Tens
 
 def _cosine(x: Tensor, weights: Tensor) -> Tensor:
     """For unit tokens u, the mean of cos(i, j) over j is the dot product of u_i with the mean u."""
-    squares = _squared_norms(x)
+    norms = vector_norm(x, dim=2)
     # 0 for a zero token, and NaN for a norm that overflowed.
-    inverse_norms = squares.sqrt() / squares.clamp(min=torch.finfo(x.dtype).tiny)
+    inverse_norms = norms / norms.square().clamp(min=torch.finfo(x.dtype).tiny)
     mean_unit = (weights * inverse_norms)[:, None] @ x
     return -(mean_unit @ x.mT)[:, 0] * inverse_norms
 
 
 def _distance(x: Tensor, weights: Tensor) -> Tensor:
     """The mean of |x_i - x_j|^2 over j is the squared distance to the mean token, plus the variance."""
-    squares = _squared_norms(x - weights[:, None] @ x)
+    squares = vector_norm(x - weights[:, None] @ x, dim=2).square()
     return squares + (weights * squares).sum(1, keepdim=True)
 
 
 def _l2(x: Tensor, weights: Tensor) -> Tensor:
     """1 / distance needs every pair. A strip of rows at a time keeps the memory linear."""
     x = x - weights[:, None] @ x  # or |a|^2 + |b|^2 - 2ab would cancel
-    squares = _squared_norms(x)
+    squares = vector_norm(x, dim=2).square()
     floor = (_L2_FLOOR**2 * (weights * squares).sum(1)).clamp(min=1e-30)[:, None, None]
-    # Taking off more than the rounding error puts exact duplicates on the floor.
+    # Subtracting more than the rounding error gives exact duplicates the least distance.
     squares = squares * (1 - 8 * torch.finfo(x.dtype).eps)
     sums = torch.zeros_like(squares)
     for start in range(0, x.shape[1], _L2_ROWS):
-        # Distance is symmetric, so a strip starts at the diagonal, and serves its columns too.
+        # Distance is symmetric, so a strip starts at the diagonal, and adds to its columns' sums too.
         rows, columns, end = slice(start, start + _L2_ROWS), slice(start, None), start + _L2_ROWS
         pairs = torch.baddbmm(squares[:, None, columns], x[:, rows], x[:, columns].mT, alpha=-2)
         inverse = pairs.add_(squares[:, rows, None]).clamp_min_(floor).rsqrt_()
-        inverse.diagonal(dim1=1, dim2=2).mul_(0)
+        inverse *= 1 - torch.eye(*inverse.shape[1:], dtype=x.dtype, device=x.device)  # leaves out j = i
         sums[:, rows] += (weights[:, None, columns] @ inverse.mT)[:, 0]
         sums[:, end:] += (weights[:, None, rows] @ inverse[:, :, _L2_ROWS:])[:, 0]
     return -sums
 
 
 SCORERS = {"cosine": _cosine, "l2": _l2, "distance": _distance}
-
-
-def _squared_norms(x: Tensor) -> Tensor:
-    # On a CPU, vector_norm is fast only where the channels are adjacent in memory.
-    return torch.linalg.vector_norm(x, dim=2).square() if x.stride(2) == 1 else (x * x).sum(2)
 
 
 def _check(tokens: Tensor, similarity: str, mask: Tensor | None) -> None:
@@ -199,8 +195,8 @@ def _check(tokens: Tensor, similarity: str, mask: Tensor | None) -> None:
 
 @fx.wrap
 def _flatten_mask(mask: Tensor | None, x: Tensor, input_fmt: str) -> Tensor | None:
-    grid = x.shape[2:] if input_fmt == "NCHW" else x.shape[1:3]
-    return mask.flatten(1) if isinstance(mask, Tensor) and x.ndim == 4 and mask.shape[1:] == grid else mask
+    shape = (x.shape[0], *x.shape[2:]) if input_fmt == "NCHW" else x.shape[:3]
+    return mask.flatten(1) if isinstance(mask, Tensor) and x.ndim == 4 and mask.shape == shape else mask
 
 
 @fx.wrap

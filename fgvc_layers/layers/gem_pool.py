@@ -16,7 +16,7 @@ class GeMPool(nn.Module):
     Takes tokens or a map, as `FFA` does. Values under 1e-6, negative ones too, count as 1e-6.
 
     Args:
-        p: Where the learnable power starts. 1 is the average, and a large one nears the max.
+        p: Where the learnable power starts. 1 is the average, and a large one approaches the max.
 
     >>> GeMPool(p=2)(torch.tensor([[[1.0], [7.0]]])).round().tolist()
     [[5.0]]

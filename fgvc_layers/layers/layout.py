@@ -9,7 +9,7 @@ from einops import rearrange
 from torch import Tensor
 
 from fgvc_layers.layers.checks import check_choice, check_count, check_tensor
-from fgvc_layers.layers.dispatch import is_exporting
+from fgvc_layers.layers.dispatch import is_eager_cpu
 
 
 def check_layout(num_prefix_tokens: int, input_fmt: str) -> tuple[int, str]:
@@ -58,9 +58,10 @@ def as_map(x: Tensor, num_prefix_tokens: int = 0, input_fmt: str = "NCHW") -> Te
 
 def global_max(maps: Tensor) -> Tensor:
     """Each channel's largest value in (B, C, H, W): (B, C). Of tied values, the first gets the gradient."""
-    if maps.is_cpu and maps.stride(1) == 1 and not is_exporting():
-        return F.adaptive_max_pool2d(maps, 1).flatten(1)  # a CPU's only vectorised argmax across rows
-    return maps.flatten(2).max(2).values if maps.requires_grad else maps.amax((2, 3))
+    if not maps.requires_grad:
+        return maps.amax((2, 3))  # needs no index, but its backward pass is slow
+    # On a CPU, pooling is several times faster than `max` for channels-last maps.
+    return F.adaptive_max_pool2d(maps, 1).flatten(1) if is_eager_cpu(maps) else maps.flatten(2).max(2).values
 
 
 def working_dtype(x: Tensor) -> torch.dtype:

@@ -100,7 +100,7 @@ def _update_statistics(norm: Any, mean: Tensor, variance: Tensor) -> None:
 
 @fx.wrap
 def _relu_max(x: Tensor, norm: nn.Module) -> Tensor:
-    """Apply the max and the ReLU after a norm that was swapped in, such as SyncBatchNorm."""
+    """Apply the global max and ReLU, if the fused norm was replaced by another, such as SyncBatchNorm."""
     return x if isinstance(norm, NormReluMax) else global_max(x).relu()
 
 
