@@ -14,6 +14,8 @@ from fgvc_layers.models import METHODS  # noqa: E402
 from fgvc_layers.workflow import train  # noqa: E402
 from tests import tiny  # noqa: E402
 
+DEVICE = "cuda" if HAS_CUDA else "cpu"
+
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 # TF32 convolutions would swamp the tolerances on a GPU.
@@ -78,15 +80,23 @@ def launches(monkeypatch):
 
 @pytest.fixture(params=["pytorch", "triton", pytest.param("pytorch-cuda", marks=pytest.mark.cuda)])
 def device(request, monkeypatch):
-    """Runs a test on each path, and fails it unless that path is the one that ran."""
+    """Runs a test on each path, and fails it unless that path is the one that ran. L2 has no kernel."""
     if request.param == "pytorch":
         assert not dispatch.use_triton(torch.ones(1))
         yield "cpu"
         return
     called = request.getfixturevalue("launches")
     monkeypatch.setenv("FGVC_LAYERS_NO_KERNELS", "0" if request.param == "triton" else "1")
-    yield "cuda" if HAS_CUDA else "cpu"
-    assert bool(called) == (request.param == "triton")
+    yield DEVICE
+    is_l2 = request.node.callspec.params.get("similarity") == "l2"
+    assert bool(called) == (request.param == "triton" and not is_l2)
+
+
+@pytest.fixture
+def device_without_kernel(launches):
+    """Turns the kernels on, and fails the test if one runs."""
+    yield DEVICE
+    assert launches == []
 
 
 @pytest.fixture(scope="session")

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch.autograd import forward_ad
 from torchvision.models.feature_extraction import create_feature_extractor, get_graph_node_names
 
 from fgvc_layers import FFA, HSFA, CovariancePool, FocusCrop, GeMPool, JigsawShuffle, PMGStageHead
+from tests.conftest import DEVICE
 from tests.references import FLOATS, SIMILARITIES, assert_near, laid_out
 
 
@@ -43,6 +45,7 @@ LAYERS = {
     "bilinear": CovariancePool(6, 4, "bilinear"),
     "focus-crop": ScoredByItself(),
 }
+WITH_KERNELS = {"ffa-cosine", "ffa-distance", "hsfa", "jigsaw", "head"}
 
 
 @pytest.fixture(params=LAYERS)
@@ -117,20 +120,34 @@ def test_reads_no_value_on_the_host(layer):
     assert output.is_meta
 
 
-def test_compiles_as_one_graph(layer, x):
+def test_compiles_as_one_graph(path, layer, x):
     torch.compiler.reset()
     eager, compiled = (
         copy.deepcopy(layer),
         torch.compile(layer, fullgraph=True, options={"fallback_random": True}),
     )
-    assert_same(output_and_gradient(compiled, x), output_and_gradient(eager, x))
+    with path(kernel=True):
+        actual = output_and_gradient(compiled, x)
+    assert_same(actual, output_and_gradient(eager, x))
     torch.testing.assert_close(layer.state_dict(), eager.state_dict())
 
 
 @pytest.fixture(params=["pytorch", "triton"])
-def path(request):
-    if request.param == "triton":
-        request.getfixturevalue("launches")
+def path(request, layer, x, monkeypatch):
+    """`with path(kernel=...)` fails unless a kernel runs inside just where one should."""
+    monkeypatch.setenv("FGVC_LAYERS_NO_KERNELS", "1")
+    is_on = request.param == "triton" and x.device.type == DEVICE
+    launches = request.getfixturevalue("launches") if request.param == "triton" else []
+
+    @contextmanager
+    def expect(kernel):
+        name = request.node.callspec.params["layer"]
+        has_kernel = name in WITH_KERNELS and (layer.training or name != "jigsaw")
+        launches.clear()
+        yield
+        assert bool(launches) == (kernel and is_on and has_kernel)
+
+    return expect
 
 
 def test_compiles_with_dynamic_shapes_in_either_mode(path, layer, x):
@@ -138,7 +155,9 @@ def test_compiles_with_dynamic_shapes_in_either_mode(path, layer, x):
     compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
     for training, images in [(True, x), (True, x[:4]), (False, laid_out(x, "permuted"))]:
         layer.train(training)
-        assert_same(output_and_gradient(compiled, images), output_and_gradient(layer, images))
+        with path(kernel=True):
+            actual = output_and_gradient(compiled, images)
+        assert_same(actual, output_and_gradient(layer, images))
 
 
 @pytest.mark.filterwarnings("error:.*batching rule")
@@ -146,7 +165,8 @@ def test_compiles_with_dynamic_shapes_in_either_mode(path, layer, x):
 def test_every_way_to_differentiate_agrees(path, layer, x, training):
     # torch.func refuses any BatchNorm that updates its statistics.
     layer = torch.func.replace_all_batch_norm_modules_(layer) if training else layer.eval()
-    output, gradient = output_and_gradient(layer, x)
+    with path(kernel=True):
+        output, gradient = output_and_gradient(layer, x)
     weights, tangent = (
         torch.linspace(-1, 2, output.numel(), device=x.device).view(output.shape),
         torch.randn_like(x),
@@ -157,15 +177,29 @@ def test_every_way_to_differentiate_agrees(path, layer, x, training):
         return (layer(x) * weights).sum()
 
     assert gradient.abs().max() > 0
-    assert_near(torch.func.grad(loss)(x), gradient, 1e-3)
-    with forward_ad.dual_level():
+    with path(kernel=False):
+        assert_near(torch.func.grad(loss)(x), gradient, 1e-3)
+        by_jvp = torch.func.jvp(loss, (x,), (tangent,))[1]
+    with path(kernel=False), forward_ad.dual_level():
         by_duals = forward_ad.unpack_dual(loss(forward_ad.make_dual(x, tangent))).tangent
-    for slope in (by_duals, torch.func.jvp(loss, (x,), (tangent,))[1]):
+    for slope in (by_duals, by_jvp):
         assert slope.item() == pytest.approx((gradient * tangent).sum().item(), rel=2e-3, abs=1e-3)
 
 
+def test_a_function_transform_compiles(path, layer, x):
+    torch.compiler.reset()
+    layer.train(isinstance(layer, JigsawShuffle))
+    gradient = torch.func.grad(lambda x: layer(x).cumsum(-1).square().sum())
+    torch.manual_seed(1)
+    with path(kernel=False):
+        actual = torch.compile(gradient, fullgraph=True, backend="aot_eager")(x)
+    torch.manual_seed(1)
+    assert_near(actual, gradient(x), 1e-4)
+
+
 def test_a_batch_of_gradients_at_once(path, layer, x):
-    output = layer(x.requires_grad_())
+    with path(kernel=True):
+        output = layer(x.requires_grad_())
     grads = torch.randn(2, *output.shape, device=x.device)
     expected = [torch.autograd.grad(output, x, grad, retain_graph=True)[0] for grad in grads]
     assert_near(torch.autograd.grad(output, x, grads, is_grads_batched=True)[0], torch.stack(expected), 1e-5)
@@ -176,7 +210,8 @@ def test_vmap(path, layer, x):
     layer.train(isinstance(layer, JigsawShuffle))
     batches = torch.stack([x, x.flip(2) * 2])
     torch.manual_seed(1)
-    mapped = torch.func.vmap(layer, randomness="same")(batches)
+    with path(kernel=False):
+        mapped = torch.func.vmap(layer, randomness="same")(batches)
     assert_near(mapped, torch.stack([output_and_gradient(layer, batch)[0] for batch in batches]), 1e-4)
 
 
@@ -204,10 +239,19 @@ def test_offloaded_weights_are_fetched(layer, x):
     assert_near(cpu_offload(layer, x.device, offload_buffers=True)(x), expected, 1e-5)
 
 
-def test_exports_without_our_operators(path, layer, x):
-    program = torch.export.export(layer.eval(), (x,))
+@pytest.mark.parametrize("strict", [False, True])
+def test_exports_without_our_operators(path, layer, x, strict):
+    program = torch.export.export(layer.eval(), (x,), strict=strict)
     assert not any("fgvc_layers" in str(node.target) for node in program.graph.nodes)
-    assert_near(program.module()(x), layer(x), 1e-4)
+    with path(kernel=False):
+        exported = program.module()(x)
+    with path(kernel=True):
+        assert_near(exported, layer(x), 1e-4)
+
+
+def test_a_video_is_told_to_fold_its_frames(layer):
+    with pytest.raises(ValueError, match=r"got \(2, .*6, 7, 7\); fold the frames"):
+        layer(torch.ones(2, 3, 6, 7, 7))
 
 
 def test_deterministic_mode(layer, x):

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from fgvc_layers import CovariancePool, GeMPool
 from tests.references import FLOATS, assert_near, laid_out, layouts
 
+MOST_STEPS = 18
 POOLS = {
     "gem": lambda **options: GeMPool(**options),
     "sqrt": lambda **options: CovariancePool(24, 16, **options),
@@ -54,6 +55,13 @@ def test_covariance(normalization, sizes, scale):
     assert_near(layer(tokens) / scale, second_order(tokens, layer) / scale, 2e-3)
 
 
+@pytest.mark.parametrize("dtype", [*FLOATS, torch.float64])
+@pytest.mark.parametrize(("dim", "count"), [(4, 2), (32, 3), (128, 2), (128, 49), (256, 7)])
+def test_the_most_steps_are_right_with_fewer_tokens_than_channels(dtype, dim, count):
+    layer, tokens = CovariancePool(64, dim, steps=MOST_STEPS).to(dtype), torch.randn(4, count, 64).to(dtype)
+    assert_near(layer(tokens), second_order(tokens, layer), max(3e-3, 2 * torch.finfo(dtype).eps))
+
+
 @pytest.mark.parametrize("normalization", ["sqrt", "bilinear"])
 def test_covariances_gradient(normalization):
     layer = CovariancePool(4, 3, normalization).double()
@@ -87,6 +95,7 @@ def test_maps_in_either_layout_and_prefix_tokens(name):
     [
         (lambda: GeMPool(0), "p must.*got 0"),
         (lambda: CovariancePool(4, normalization="log"), "got 'log'"),
+        (lambda: CovariancePool(4, steps=MOST_STEPS + 1), f"at most {MOST_STEPS}.*got {MOST_STEPS + 1}"),
         (lambda: CovariancePool(4)(torch.ones(1, 5, 3)), "4 channels, got 3"),
         (lambda: GeMPool(num_prefix_tokens=5)(torch.ones(1, 5, 3)), "below the 5 tokens"),
     ],

@@ -5,21 +5,21 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
-from torch._subclasses import FakeTensorMode
 
 from fgvc_layers import PMGStageHead
-from fgvc_layers.functional import dispatch
-from fgvc_layers.layers.norm_relu_max import NormBeforeMax, relu_max
+from fgvc_layers.layers.dispatch import use_triton
+from fgvc_layers.layers.stage_head import NormReluMax
 from tests import references
+from tests.conftest import DEVICE
 from tests.references import FLOATS, assert_near, laid_out, layouts
 
 
 def norm_and_pool(x, norm):
-    return relu_max(norm(x))
+    return norm(x).flatten(1)
 
 
 def random_norm(channels, **options):
-    norm = NormBeforeMax(channels, **options)
+    norm = NormReluMax(channels, **options)
     with torch.no_grad():
         norm.weight.normal_()[::5] = 0  # scales of both signs, and zero
         norm.bias.normal_()
@@ -31,6 +31,9 @@ def random_norm(channels, **options):
 def assert_equals_plain_modules(x, norm, tolerance):
     norm.to(x.device)
     exact_x, exact_norm = x.detach().double().requires_grad_(), copy.deepcopy(norm).double()
+    if x.element_size() == 2 and not use_triton(x):
+        # The plain modules round the normalised map, which makes ties that float64 does not have.
+        exact_x, exact_norm = x.detach().requires_grad_(), copy.deepcopy(norm)
     actual, expected = norm_and_pool(x.requires_grad_(), norm), references.norm_relu_max(exact_x, exact_norm)
     assert actual.dtype == x.dtype
     assert_near(actual, expected, tolerance)
@@ -38,7 +41,7 @@ def assert_equals_plain_modules(x, norm, tolerance):
     for a, b in zip(
         (*torch.autograd.grad(actual, [x, *norm.parameters()], grad), *norm.buffers()),
         (
-            *torch.autograd.grad(expected, [exact_x, *exact_norm.parameters()], grad.double()),
+            *torch.autograd.grad(expected, [exact_x, *exact_norm.parameters()], grad.to(expected)),
             *exact_norm.buffers(),
         ),
         strict=True,
@@ -57,14 +60,14 @@ def test_fused_tail_equals_the_plain_modules(device, training, batch, channels, 
 
 @pytest.mark.parametrize("layout", ["dense", "permuted"])
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
-def test_across_groups_of_samples(dtype, layout):
+def test_a_large_map(dtype, layout):
     x = laid_out(torch.randn(5, 64, 60, 60).to(dtype), layout)
     norm = random_norm(64).to(torch.float64 if dtype == torch.float64 else torch.float32)
     assert_equals_plain_modules(x, norm, max(1e-10, torch.finfo(dtype).eps))
 
 
 @pytest.mark.parametrize("layout", ["dense", "permuted"])
-def test_a_mean_that_dwarfs_the_spread(device, layout):
+def test_a_mean_that_dwarfs_the_variance(device, layout):
     x = laid_out(torch.randn(4, 6, 56, 56, device=device) + 1e4, layout)
     assert_equals_plain_modules(x, random_norm(6), 3e-3)
 
@@ -95,11 +98,12 @@ def test_a_nan_reaches_the_output(device, layout):
     assert norm_and_pool(x, random_norm(20).to(device).eval()).isnan().nonzero().tolist() == [[1, 2]]
 
 
-def test_stores_no_map_but_its_input():
-    x, saved = torch.randn(2, 6, 9, 9, requires_grad=True), []
+def test_the_kernel_stores_no_map_but_its_input(launches):
+    x, saved = torch.randn(2, 6, 9, 9, device=DEVICE, requires_grad=True), []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
-        norm_and_pool(x, random_norm(6))
+        norm_and_pool(x, random_norm(6).to(DEVICE))
     assert [t.data_ptr() for t in saved if t.numel() > 12] == [x.data_ptr()]
+    assert launches == ["norm_relu_max"]
 
 
 def test_the_head_is_the_papers_sequence(device):
@@ -126,23 +130,28 @@ def test_tools_that_change_batch_norms_reach_the_tail(change):
     torch.testing.assert_close(head(x), references.norm_relu_max(head.conv(head.project(x)), head.norm))
 
 
-def test_a_hook_on_the_norm_fires():
-    head, shapes = PMGStageHead(3, 5, 8, 12), []
+@pytest.mark.parametrize("training", [True, False])
+def test_the_norm_gives_one_shape_hooked_or_not(device, training):
+    head, shapes = PMGStageHead(3, 5, 8, 12).to(device).train(training), []
+    assert head.norm(torch.randn(2, 12, 4, 5, device=device)).shape == (2, 12, 1, 1)
     head.norm.register_forward_hook(lambda _, __, output: shapes.append(output.shape))
-    head(torch.randn(2, 3, 4, 4))
-    assert shapes == [(2, 12, 4, 4)]
+    head.norm.register_full_backward_hook(lambda _, __, grads: shapes.append(grads[0].shape))
+    head(torch.randn(2, 3, 4, 5, device=device)).sum().backward()
+    assert shapes == [(2, 12, 1, 1)] * 2
 
 
-@pytest.mark.parametrize(("side", "fused"), [(14, False), (28, False), (56, True)])
-def test_an_eager_gpu_fuses_large_maps_alone(side, fused, monkeypatch):
-    monkeypatch.setattr(dispatch, "runs_triton", lambda device: True)
-    with FakeTensorMode(), torch.no_grad():
-        output = NormBeforeMax(1024, device="cuda")(torch.empty(16, 1024, side, side, device="cuda"))
-    assert output.ndim == (2 if fused else 4)
+@pytest.mark.parametrize("training", [True, False])
+def test_second_derivatives_on_every_path(device, training):
+    norm, x = random_norm(6).to(device).train(training), torch.randn(3, 6, 4, 5, device=device)
 
+    def second(function, x, norm):
+        inputs = [x.requires_grad_(), *norm.parameters()]
+        first = torch.autograd.grad(function(x, norm).pow(3).sum(), inputs, create_graph=True)
+        return torch.autograd.grad(sum(grad.square().sum() for grad in first), inputs)
 
-def test_other_devices_get_only_the_plain_modules_operators():
-    assert NormBeforeMax(6, device="meta")(torch.empty(2, 6, 4, 4, device="meta")).shape == (2, 6, 4, 4)
+    expected = second(references.norm_relu_max, x.double(), copy.deepcopy(norm).double())
+    for a, b in zip(second(norm_and_pool, x, norm), expected, strict=True):
+        assert_near(a, b, 1e-4)
 
 
 def test_tokens_and_either_layout_give_the_same():

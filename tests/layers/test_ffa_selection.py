@@ -48,7 +48,7 @@ def test_the_mean_of_the_kept_and_its_gradient(device, count, channels, dtype, l
 
 @pytest.mark.parametrize("similarity", ["cosine", "distance"])
 @pytest.mark.parametrize("layout", ["dense", "permuted"])
-def test_a_selections_scores_on_hard_values(device, similarity, layout):
+def test_scores_of_hard_values(device, similarity, layout):
     tokens = torch.randn(5, 196, 70, device=device)
     tokens[0] += 1000
     tokens[1, 3] = 0

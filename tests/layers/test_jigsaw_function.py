@@ -67,8 +67,19 @@ def test_bad_input(grid, permutation, error, message):
         jigsaw(torch.ones(1, 3, 8, 8), grid, permutation)
 
 
-def test_a_rim_across_groups_of_samples_and_under_vmap_of_the_permutation():
+def test_a_border_also_under_vmap_of_the_permutation():
     images, permutations = torch.randn(3, 3, 299, 301), torch.rand(2, 3, 12).argsort()
     expected = torch.stack([references.jigsaw(images, (3, 4), permutation) for permutation in permutations])
     assert torch.equal(jigsaw(images, (3, 4), permutations[0]), expected[0])
     assert torch.equal(torch.func.vmap(lambda order: jigsaw(images, (3, 4), order))(permutations), expected)
+
+
+def test_a_second_derivative(device):
+    images, permutation = torch.randn(2, 3, 7, 9, device=device, requires_grad=True), permutations(2, (2, 3))
+
+    def second(function):
+        cubes = function(images, (2, 3), permutation).pow(3).cumsum(3).sum()
+        (first,) = torch.autograd.grad(cubes, images, create_graph=True)
+        return torch.autograd.grad(first.square().sum(), images)[0]
+
+    torch.testing.assert_close(second(jigsaw), second(references.jigsaw))
