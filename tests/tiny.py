@@ -8,8 +8,6 @@ from PIL import Image
 
 from fgvc_layers import load, save
 from fgvc_layers.models import METHODS as REGISTERED
-from fgvc_layers.workflow.data.datasets import open_dataset
-from fgvc_layers.workflow.data.splits import split_dataset
 
 METHODS = list(REGISTERED)
 BACKBONES = {
@@ -69,10 +67,6 @@ def write_photos(folder, count, colours=COLOURS, seed=0):
             pixels = rng.integers(-40, 40, (40, 48, 3)) + colour
             Image.fromarray(pixels.astype(np.uint8)).save(folder / name / f"{number}.png")
     return folder
-
-
-def split(data, seed=0, **options):
-    return split_dataset(open_dataset(data), seed, **options)
 
 
 def scene(seed, size=(96, 72)):

@@ -186,7 +186,7 @@ def _name_of(backbone: str | nn.Module) -> str:
 
 
 def _patching(net: nn.Module) -> tuple[Sequence[int], bool]:
-    """The network's patch size if it ignores partial patches, else (1, 1); and if it may check the size."""
+    """The patch size of a network that ignores partial patches, else (1, 1); and if it checks sizes."""
     conv = next((module for module in net.modules() if isinstance(module, nn.Conv2d)), None)
     pads = any(getattr(module, "dynamic_img_pad", False) for module in net.modules())
     if conv is None or conv.kernel_size != conv.stride or conv.padding not in ((0, 0), "valid") or pads:

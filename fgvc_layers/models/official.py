@@ -22,10 +22,7 @@ def from_official_pmg(state_dict: Mapping[str, Tensor]) -> PMG:
         raise TypeError(f"state_dict must be a mapping, got {type(state_dict).__name__}; use .state_dict()")
     theirs = {name.removeprefix("module."): tensor for name, tensor in state_dict.items()}
     if _LAST_LAYER not in theirs:
-        raise ValueError(
-            f"state_dict must be that of the authors' PMG, which has {_LAST_LAYER!r}, "
-            f"got keys such as {list(theirs)[:3]}"
-        )
+        raise ValueError(f"state_dict must be the authors' PMG, with {_LAST_LAYER!r}, got {list(theirs)[:3]}")
     model = pmg("resnet50.tv_in1k", len(theirs[_LAST_LAYER]), pretrained_backbone=False)
     # Their backbone keeps its ImageNet classifier and never calls it.
     ours = {_our_name(name): tensor for name, tensor in theirs.items() if not name.startswith("features.fc.")}

@@ -153,8 +153,6 @@ def _look_up(name: str, cache_dir: Any) -> tuple[str, dict[str, Any], dict[str, 
     except RuntimeError as error:
         tags = timm.list_pretrained(name.split(".")[0] + ".*")
         raise ValueError(f"it has an unknown tag; use one of {tags}") from error
-    if registered is None:
-        return name, {}, {}
+    cfg = registered.to_dict() if registered else {}
     # Name the tag: a later timm may pick another default, with other layers.
-    tagged = f"{name}.{registered.tag}" if registered.tag and "." not in name else name
-    return tagged, registered.to_dict(), {}
+    return f"{name}.{cfg['tag']}" if cfg.get("tag") and "." not in name else name, cfg, {}

@@ -18,8 +18,7 @@ from fgvc_layers.training.loss import MAPLoss
 # Adam moves any weight by about the learning rate, so the rate must follow the weights' typical size.
 _RATE_PER_WEIGHT_SIZE = 1.5e-3
 # Likewise a logit moves by the rate times the number of features. These are the moves to aim for.
-_FRESH_HEAD_STEP, _FITTED_HEAD_STEP, _HIGHEST_HEAD_RATE = 1.5, 0.25, 3e-3
-_SGD_RATES = {"backbone_lr": 2e-4, "head_lr": 2e-3}
+_FRESH_HEAD_STEP, _FITTED_HEAD_STEP, _MAX_HEAD_RATE = 1.5, 0.25, 3e-3
 _DECAY_STEPS = 12  # a ViT-B's depth, for which layer decays are usually quoted
 
 
@@ -73,18 +72,16 @@ class Recipe:
                 raise ValueError(f"{name} must be a finite number of at least 0, got {value!r}")
 
     def resolved_for(self, model: Classifier) -> "Recipe":
-        """This recipe with a value for each "auto"."""
+        """This recipe with a value for each "auto". SGD takes the rates of PMG's paper."""
         values: dict[str, Any] = {}
-        for name, for_adamw in (("backbone_lr", _backbone_rate), ("head_lr", self._head_rate)):
-            if getattr(self, name) == "auto":
-                values[name] = _SGD_RATES[name] if self.optimizer == "sgd" else for_adamw(model)
+        if self.backbone_lr == "auto":
+            values["backbone_lr"] = 2e-4 if self.optimizer == "sgd" else _backbone_rate(model)
+        if self.head_lr == "auto":
+            rate = (_FITTED_HEAD_STEP if self.frozen_fit else _FRESH_HEAD_STEP) / model.num_features
+            values["head_lr"] = 2e-3 if self.optimizer == "sgd" else min(float(f"{rate:.1g}"), _MAX_HEAD_RATE)
         if self.freeze_norms == "auto":
             values["freeze_norms"] = any(map(has_statistics, batch_norms(model.backbone)))
         return replace(self, **values)
-
-    def _head_rate(self, model: Classifier) -> float:
-        step = _FITTED_HEAD_STEP if self.frozen_fit else _FRESH_HEAD_STEP
-        return float(f"{min(step / model.num_features, _HIGHEST_HEAD_RATE):.1g}")
 
     def make_optimizer(self, model: Classifier) -> torch.optim.Optimizer:
         resolved = self.resolved_for(model)

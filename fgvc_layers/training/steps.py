@@ -66,15 +66,15 @@ class TrainStep(_Step):
         self.iteration, self._criterion = 0, criterion
         of_update = {field.name: options.pop(field.name) for field in fields(Update) if field.name in options}
         self._update, self._options = Update(optimizer, **of_update), options
+        self._owner = owner = next((m for m in model.modules() if isinstance(m, Classifier)), model)
         # Any other module is trained by `Classifier`'s defaults, which never read `self`.
-        classifier = next((m for m in model.modules() if isinstance(m, Classifier)), None)
-        self._owner: Any = model if classifier is None else classifier
-        self._kind: Any = Classifier if classifier is None else type(classifier)
+        self._kind: Any = type(owner) if isinstance(owner, Classifier) else Classifier
         accepted = inspect.getfullargspec(self._kind.losses)
         if not accepted.varkw and (unknown := options.keys() - {*accepted.args, *accepted.kwonlyargs}):
-            name = type(self._owner).__name__
+            name = type(owner).__name__
             raise TypeError(f"{name} takes no {sorted(unknown)}; schedule, jigsaw and grids are for PMG only")
-        self._kind.losses_variant(self._owner, iteration=0, **options)  # refuses bad values
+        if isinstance(owner, Classifier):
+            owner.losses_variant(iteration=0, **options)  # refuses bad values
         self._rates = nullcontext() if self.replay is None else DeviceRates(optimizer, self._device)
 
     def __call__(self, images: Tensor, labels: Tensor) -> Tensor:

@@ -32,7 +32,8 @@ def progressive_step(
 ) -> list[Tensor]:
     """Train on one batch as PMG does, and return the detached loss of each update made.
 
-    Each stage head's loss has weight 1, and the concat head's weight 2.
+    Each stage head's loss has weight 1, and the concat head's weight 2. docs/training.md describes
+    `backward` (for accelerate or Lightning), `criterion`, `autocast_dtype`, `scaler` and `max_grad_norm`.
 
     Args:
         model: Has `num_stages`, S, and gives head i's logits for `model(images, step=i)`, the concat
@@ -41,13 +42,8 @@ def progressive_step(
         schedule: "paper" makes S + 1 updates: each stage head on its jigsaw, then the concat head
             on the intact images. "joint" makes one, of all heads on the intact images. "rotate"
             makes two: one stage head's, taking turns by `iteration`, then the joint one.
-        backward: Called in place of `loss.backward()`, for accelerate or Lightning.
-        criterion: Called as `criterion(logits, labels)`.
         jigsaw: False shows every head the intact images.
         grids: Each stage head's jigsaw, shallow to deep; 1 leaves the image intact. "auto" is 2^(S - i).
-        autocast_dtype: Mixed precision for each forward pass.
-        scaler: Loss scaling, for float16.
-        max_grad_norm: Clip each update's gradients to this norm.
 
     >>> from fgvc_layers import pmg
     >>> model = pmg("resnet18", 10, pretrained_backbone=False, img_size=32)

@@ -148,7 +148,8 @@ def test_a_registered_method_does_all_that_ours_do(photos, tmp_path):
     model = load(tmp_path)
     assert (type(model), model.weight) == (Mirrored, 2.0)
     assert type(timm.create_model(f"local-dir:{tmp_path}", pretrained=True)) is Mirrored
-    assert model.backbone.net.bn1.num_batches_tracked == 2 + 2 * 2  # for the statistics, then two a batch
+    # Three batches to learn BatchNorm's statistics from all 30 photos, then two updates for each of two.
+    assert model.backbone.net.bn1.num_batches_tracked == 3 + 2 * 2
     result = evaluate(tmp_path, photos)
     assert (result.top1, result.heads) == (100, {"contrary": 0})
     assert explain(tmp_path, photos / "red" / "0.png")[0].overlays["red"].shape == (64, 64)
