@@ -4,7 +4,8 @@ import json
 import logging
 import sys
 import warnings
-from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -21,6 +22,7 @@ try:
 
     from fgvc_layers import workflow
     from fgvc_layers.workflow.outputs import printable
+    from fgvc_layers.workflow.scores import with_interval
     from fgvc_layers.workflow.train.settings import recipe_owners
 except ModuleNotFoundError as error:
     sys.exit(_NEEDS_EXTRA.format(error.name))
@@ -44,6 +46,8 @@ Compile = Annotated[
     bool, Option("--compile", help="Compile the model's blocks, and replay steps as CUDA graphs.")
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON, an object a line.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace the output file if it exists.")]
+Columns = Annotated[str, Option(help="A table's own headers, as path=file_name,label=species,group=site.")]
 Csv = Annotated[Path | None, Option(help="Write a row for each photo into this file.")]
 
 
@@ -90,6 +94,8 @@ def train(
         int | None, Option(help="The input's side, in pixels. [default: the recipe's]")
     ] = None,
     init: Annotated[Path | None, Option(metavar="RUN", help="Start from this saved model.")] = None,
+    forget: Annotated[bool, Option("--forget", help="Drop RUN's classes that the data lack.")] = False,
+    columns: Columns = "",
     recipe: Annotated[str, Option(help=f"{', '.join(['default', *recipe_owners()])}.")] = "default",
     epochs: Annotated[
         int | None, Option(help="0 stops after the frozen fit. [default: the recipe's]")
@@ -113,22 +119,9 @@ def train(
     ] = None,
 ) -> None:
     """Train a model on a folder of photos, or on a CSV of them."""
-    flags = {"backbone": backbone, "img_size": img_size, "epochs": epochs, "batch_size": batch_size}
-    given: dict[str, Any] = {name: value for name, value in flags.items() if value is not None}
-    workflow.train(
-        data,
-        out,
-        method=method,
-        init=init,
-        recipe=recipe,
-        seed=seed,
-        resume=resume,
-        compile=compile,
-        precision=precision,
-        grad_checkpointing=grad_checkpointing,
-        workers=workers,
-        **given | dict(map(_parse_setting, settings or [])),
-    )
+    options = {name: value for name, value in locals().items() if value is not None}
+    options |= dict(map(_parse_setting, options.pop("settings", [])), columns=_parse_columns(columns))
+    workflow.train(**options)
 
 
 @app.command()
@@ -141,22 +134,21 @@ def predict(
     precision: Precision = "auto",
     as_json: Json = False,
     csv: Csv = None,
+    overwrite: Overwrite = False,
 ) -> None:
     """Name what each photo shows."""
-    results = workflow.predict_each(
-        model, photos, top_k=top_k, csv=csv, batch_size=batch_size, compile=compile, precision=precision
-    )
-    if csv and not as_json:
-        deque(results, maxlen=0)
-        _say(f"wrote {csv}")
-    for result in results:
-        if as_json:
-            top = [{"label": label, "probability": probability} for label, probability in result.top]
-            print(json.dumps({"path": str(result.path), **top[0], "top": top}))
-        else:
-            _say(str(result.path))
-            for label, probability in result.top:
-                _say(f"  {probability:6.1%}  {label}")
+    options = {name: value for name, value in locals().items() if name != "as_json"}
+    with _naming_skipped() as on_skip:
+        for result in workflow.predict_each(**options, on_skip=on_skip):
+            if as_json:
+                top = [{"label": label, "probability": probability} for label, probability in result.top]
+                print(json.dumps({"path": str(result.path), **top[0], "unknown": result.unknown, "top": top}))
+            elif not csv:
+                _say(f"{result.path}{': unknown, unlike every class' if result.unknown else ''}")
+                for label, probability in result.top:
+                    _say(f"  {probability:6.1%}  {label}")
+        if csv and not as_json:
+            _say(f"wrote {csv}")
 
 
 @app.command()
@@ -169,21 +161,28 @@ def evaluate(
     precision: Precision = "auto",
     as_json: Json = False,
     csv: Csv = None,
+    overwrite: Overwrite = False,
+    columns: Columns = "",
 ) -> None:
     """Measure accuracy on labelled photos."""
-    result = workflow.evaluate(
-        model, data, split=split, csv=csv, batch_size=batch_size, compile=compile, precision=precision
-    )
+    options = {name: value for name, value in locals().items() if name != "as_json"}
+    result = workflow.evaluate(**options | {"columns": _parse_columns(columns)})
     if as_json:
         print(json.dumps(asdict(result)))
         return
-    _say(f"{result.photos} photos ({result.split})")
-    figures = {"top-1": result.top1, "top-5": result.top5, "mean per class": result.mean_per_class}
-    for name, value in (figures | {f"{head} head": top1 for head, top1 in result.heads.items()}).items():
-        _say(f"{name:<17}{value:6.1f}%")
-    _say("photos  recall  class, the worst first")
+    _say(f"{result.photos} photos ({result.split}) in {result.groups} groups")
+    titles = {"top1": "top-1", "top5": "top-5", "mean_per_class": "mean per class"}
+    for key, interval in result.intervals.items():
+        _say(
+            f"{titles.get(key, f'{key} head'):<17} {with_interval((result.heads | vars(result))[key], *interval)}"
+        )
+    _say(f"mean precision {result.precision:.1f}%, mean F1 {result.f1:.1f}%")
+    _say("photos  recall   interval  precision      F1  class, the worst first")
     for name, row in sorted(result.classes.items(), key=lambda item: item[1]["recall"]):
-        _say(f"{row['photos']:6}{row['recall']:7.1f}%  {name}")
+        _say(
+            "{photos:6}{recall:7.1f}% {low:3.0f} to {high:3.0f}{precision:10.1f}%{f1:7.1f}%  ".format(**row)
+            + name
+        )
     if result.confused:
         _say("most confused:")
     for actual, predicted, count in result.confused:
@@ -198,10 +197,13 @@ def embed(
     batch_size: BatchSize = None,
     compile: Compile = False,
     precision: Precision = "auto",
+    overwrite: Overwrite = False,
 ) -> None:
     """Write each photo's features, for search or clustering."""
-    workflow.embed(model, photos, out, batch_size=batch_size, compile=compile, precision=precision)
-    _say(f"wrote {out}")
+    options = dict(locals())
+    with _naming_skipped() as on_skip:
+        workflow.embed(**options, on_skip=on_skip)
+        _say(f"wrote {out}")
 
 
 @app.command()
@@ -210,20 +212,44 @@ def explain(
     photos: PhotoList,
     out: Annotated[Path, Option(help="The picture to write, such as why.png.")],
     cam: Annotated[str, Option(help="grad for Grad-CAM, or score for the far slower Score-CAM.")] = "grad",
+    overwrite: Overwrite = False,
 ) -> None:
     """Draw what the model looked at."""
-    for result in workflow.explain(model, photos, out, cam=cam):
+    for result in workflow.explain(model, photos, out, cam=cam, overwrite=overwrite):
         _say(f"{result.path}: {result.label} ({result.probability:.1%})")
     _say(f"wrote {out}")
 
 
 @app.command()
 def export(
-    model: Model, out: Annotated[Path, Option(help="MODEL.onnx, or MODEL.pt2 for torch.export.")]
+    model: Model,
+    out: Annotated[Path, Option(help="MODEL.onnx, or MODEL.pt2 for torch.export.")],
+    overwrite: Overwrite = False,
 ) -> None:
     """Write a file that takes normalised floats and gives logits, for any batch size."""
-    workflow.export(model, out)
+    workflow.export(model, out, overwrite=overwrite)
     _say(f"wrote {out}")
+
+
+@contextmanager
+def _naming_skipped() -> Iterator[Callable[[str], None]]:
+    """Name each skipped photo on stderr as it comes, and exit with 1 once the rest are written."""
+    skipped = []
+
+    def on_skip(reason: str) -> None:
+        skipped.append(reason)
+        logging.getLogger("fgvc_layers").warning(reason)
+
+    yield on_skip
+    if skipped:
+        sys.exit(1)
+
+
+def _parse_columns(text: str) -> dict[str, str]:
+    pairs = [pair.partition("=") for pair in text.split(",") if pair.strip()]
+    if not all(header for _, _, header in pairs):
+        raise ValueError(f"--columns takes pairs such as path=file_name,label=species, got {text!r}")
+    return {name.strip(): header for name, _, header in pairs}
 
 
 def _parse_setting(text: str) -> tuple[str, Any]:

@@ -2,13 +2,14 @@
 
 import json
 import os
+import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
@@ -17,8 +18,9 @@ from fgvc_layers.models.classifier import Classifier, unwrap
 from fgvc_layers.models.probe import evaluating, recording
 from fgvc_layers.models.registry import ARCHITECTURE_PREFIX, METHODS, method_of, restore_config
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 CONFIG_FILE, WEIGHTS_FILE = "config.json", "model.safetensors"
+UNKNOWN_FILE = "unknown.safetensors"
 
 
 def save(model: nn.Module, folder: str | os.PathLike[str], class_names: Sequence[str] | None = None) -> None:
@@ -33,6 +35,8 @@ def save(model: nn.Module, folder: str | os.PathLike[str], class_names: Sequence
     model = unwrap(model)
     check_rebuilds(model)
     write_model(model, model.state_dict(), Path(folder), class_names)
+    if matches_weights(model.unknown_check, model):
+        write_tensors(model.unknown_check, Path(folder, UNKNOWN_FILE))
 
 
 def write_model(
@@ -58,9 +62,21 @@ def write_model(
     text = json.dumps(config, indent=2) + "\n"
 
     folder.mkdir(parents=True, exist_ok=True)
-    with replacing(folder / CONFIG_FILE) as config_path, replacing(folder / WEIGHTS_FILE) as weights_path:
-        config_path.write_text(text, encoding="utf-8")
-        save_tensors(weights, weights_path)
+    with replacing(folder / CONFIG_FILE) as partial:
+        partial.write_text(text, encoding="utf-8")
+        write_tensors(weights, folder / WEIGHTS_FILE)
+
+
+def signature(model: Classifier) -> Tensor:
+    """A few values of every weight, and the input's size. What was measured on a model holds while they do."""
+    rows = [
+        x[(slice(1),) * (x.ndim - 1)].flatten() for x in model.state_dict().values() if x.is_floating_point()
+    ]
+    return torch.cat([*rows, rows[0].new_tensor([*model.input_size, model.num_classes])]).cpu()
+
+
+def matches_weights(measured: Mapping[str, Tensor], model: Classifier) -> bool:
+    return "signature" in measured and torch.equal(now := signature(model), measured["signature"].to(now))
 
 
 def rebuild(model: Classifier, **changes: Any) -> Classifier:
@@ -132,7 +148,7 @@ def load(folder: str | os.PathLike[str], backbone: nn.Module | None = None) -> C
         cause = "is damaged, or not that of its config" if backbone is None else "does not fit this backbone"
         raise ValueError(f"{folder / WEIGHTS_FILE} {cause}: {error}") from error
     restore_config(model, config | cfg)
-    model.folder = folder.resolve()
+    model.folder, model.unknown_check = folder.resolve(), read_tensors(folder / UNKNOWN_FILE)[0]
     return model.eval()
 
 
@@ -141,14 +157,27 @@ def check_format(version: object, folder: Path) -> None:
         raise ValueError(f"{folder} has format {version}, and this release reads {FORMAT_VERSION}; upgrade")
 
 
-def save_tensors(tensors: Mapping[str, Tensor], path: Path, metadata: dict[str, str] | None = None) -> None:
+def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """A file's tensors and its JSON metadata; nothing if it is missing."""
+    try:
+        with safe_open(path, "pt") as file:
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118 (not a dict)
+            return tensors, {key: json.loads(text) for key, text in (file.metadata() or {}).items()}
+    except FileNotFoundError:
+        return {}, {}
+    except SafetensorError as error:
+        raise ValueError(f"{path} is damaged: {error}") from error
+
+
+def write_tensors(tensors: Mapping[str, Tensor], path: Path, **metadata: Any) -> None:
     # safetensors refuses channels-last tensors, and tensors that share memory.
     copies = {
         name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
         for name, tensor in tensors.items()
     }
     try:
-        save_file(copies, path, metadata)
+        with replacing(path) as partial:
+            save_file(copies, partial, {key: json.dumps(value) for key, value in metadata.items()} or None)
     except SafetensorError as error:  # a full disk, say
         raise OSError(f"cannot write in {path.parent}: {error}") from error
 
@@ -156,7 +185,7 @@ def save_tensors(tensors: Mapping[str, Tensor], path: Path, metadata: dict[str, 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a path to write, which then becomes `path` in one step: a crash leaves the old or the new."""
-    partial = path.with_name(f".{path.name}.partial")
+    partial = path.with_name(f".{path.name[:40]}.{secrets.token_hex(4)}.partial")
     try:
         partial.touch()
         mode = partial.stat().st_mode

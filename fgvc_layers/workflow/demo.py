@@ -10,7 +10,7 @@ from fgvc_layers.workflow.data.files import StrPath
 from fgvc_layers.workflow.explain import explain
 from fgvc_layers.workflow.train.run import train
 
-# Each class has one red patch, so only its place tells them apart: (left, top, right, bottom).
+# Each class has one red patch, so only its position tells them apart: (left, top, right, bottom).
 _PATCHES = {
     "red-capped": (146, 59, 172, 75),
     "red-throated": (150, 98, 170, 120),
@@ -57,14 +57,14 @@ def _unused_folder() -> Path:
 
 
 def _draw_bird(patch: tuple[int, int, int, int], rng: random.Random) -> Image.Image:
-    def shade(red: int, green: int, blue: int, spread: int = 25) -> tuple[int, ...]:
-        return tuple(value + rng.randint(-spread, spread) for value in (red, green, blue))
+    def shade(red: int, green: int, blue: int, jitter: int = 25) -> tuple[int, ...]:
+        return tuple(value + rng.randint(-jitter, jitter) for value in (red, green, blue))
 
     scene = Image.new("RGB", (_SIDE, _SIDE), shade(170, 200, 215))
     draw = ImageDraw.Draw(scene)
     for _ in range(30):
         x, y, radius = rng.randrange(_SIDE), rng.randrange(_SIDE), rng.randint(10, 35)
-        draw.ellipse((x - radius, y - radius, x + radius, y + radius), shade(125, 170, 115, spread=35))
+        draw.ellipse((x - radius, y - radius, x + radius, y + radius), shade(125, 170, 115, jitter=35))
     scene = scene.filter(ImageFilter.GaussianBlur(5))
 
     bird = Image.new("RGBA", scene.size)

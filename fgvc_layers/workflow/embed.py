@@ -1,39 +1,37 @@
 """Photos as feature vectors."""
 
-import zipfile
 from collections.abc import Iterable
 from pathlib import Path
+from tempfile import TemporaryFile
 
 import numpy as np
 
-from fgvc_layers.layers.checks import check_choice
-from fgvc_layers.workflow.data.files import StrPath, find_photos
-from fgvc_layers.workflow.data.fingerprints import check_readable
-from fgvc_layers.workflow.inference import ModelOrFolder, batched_features, open_model
+from fgvc_layers.workflow.data.files import Photo, StrPath, find_photos
+from fgvc_layers.workflow.inference import FeatureReader, ModelOrFolder, OnSkip, open_model, warn_of_skipped
 from fgvc_layers.workflow.outputs import check_output, writing
 
 
 def embed(
     model: ModelOrFolder,
-    photos: StrPath | Iterable[StrPath],
+    photos: Photo | Iterable[Photo],
     out: StrPath,
     *,
+    overwrite: bool = False,
     batch_size: int | None = None,
     compile: bool = False,
     precision: str = "auto",
+    on_skip: OnSkip | None = warn_of_skipped,
 ) -> None:
-    """Write the arrays `paths` (N,) and `features` (N, num_features) into `out`, a batch at a time."""
-    out = Path(out)
-    check_choice("the features' suffix", out.suffix.lower(), (".npz",))
-    check_output(out)
-    paths = find_photos(photos)
-    network = open_model(model, precision)
-    check_readable(paths)
-    header = {"descr": "<f4", "fortran_order": False, "shape": (len(paths), network.num_features)}
-    with writing(out) as partial, zipfile.ZipFile(partial, "w") as archive:
-        with archive.open("paths.npy", "w", force_zip64=True) as file:
-            np.save(file, np.array([str(path) for path in paths]))
-        with archive.open("features.npy", "w", force_zip64=True) as file:
-            np.lib.format.write_array_header_1_0(file, header)
-            for features in batched_features(network, paths, batch_size, compile, precision):
-                file.write(features.float().cpu().numpy().astype("<f4").tobytes())
+    """Write the arrays `paths` (N,) and `features` (N, num_features) into `out`. Options are `predict_each`'s."""
+    check_output(out, overwrite, ".npz")
+    found, network, paths = find_photos(photos), open_model(model, precision, classifies=False), list[str]()
+    with (
+        writing(out, overwrite) as partial,
+        partial.open("wb") as file,
+        TemporaryFile(dir=partial.parent) as spool,
+    ):
+        table = np.memmap(spool, np.float32, "w+", shape=(len(found), network.num_features))
+        for rows, features in FeatureReader(network, found, precision, batch_size, compile, on_skip):
+            table[len(paths) :][: len(rows)] = features.float().cpu().numpy()
+            paths += (str(found[row] if isinstance(found[row], Path) else row) for row in rows)
+        np.savez(file, paths=paths, features=table[: len(paths)])

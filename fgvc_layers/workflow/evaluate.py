@@ -2,33 +2,25 @@
 
 import logging
 from collections import Counter
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from fgvc_layers.layers.checks import check_choice
 from fgvc_layers.workflow.data.datasets import Dataset, open_dataset
+from fgvc_layers.workflow.data.duplicates import join_named, number_duplicates
 from fgvc_layers.workflow.data.files import StrPath
-from fgvc_layers.workflow.data.fingerprints import Fingerprints, check_photos, check_readable
-from fgvc_layers.workflow.data.samples import Sample, match_classes
-from fgvc_layers.workflow.data.tables import writing_table
-from fgvc_layers.workflow.data.twins import number_groups
-from fgvc_layers.workflow.inference import (
-    ModelOrFolder,
-    batched_features,
-    class_names,
-    open_classifier,
-    recalls,
-)
+from fgvc_layers.workflow.data.fingerprints import Fingerprints, check_photos
+from fgvc_layers.workflow.data.samples import match_classes
+from fgvc_layers.workflow.data.tables import write_table
+from fgvc_layers.workflow.inference import FeatureReader, ModelOrFolder, class_names, open_model
 from fgvc_layers.workflow.outputs import check_output
+from fgvc_layers.workflow.scores import accuracy, number_groups
 from fgvc_layers.workflow.train.checkpoint import photos_trained_on
 
 _log = logging.getLogger(__name__)
-
-_CONFUSED_PAIRS = 10
 
 
 @dataclass(frozen=True)
@@ -37,30 +29,39 @@ class Evaluation:
 
     Attributes:
         split: Which photos were used.
-        mean_per_class: Top-1 averaged over the classes that have photos.
-        left_out: How many photos were not scored, since the model was trained on them or their twins.
+        groups: How many independent groups they form: a burst, or a group that the data names, is one.
+        mean_per_class, precision, f1: Averaged over the classes that have photos.
         heads: The top-1 of each of the model's `named_logits`.
-        classes: Each class's number of `photos`, and its `recall`.
-        confused: The commonest mistakes, as (true class, predicted class, photos).
+        intervals: The 95% interval of "top1", "top5", "mean_per_class" and each head.
+        confused: The ten commonest mistakes, as (true class, predicted class, photos).
+        classes: Each class's `photos`, `recall`, its interval from `low` to `high`, `precision` and `f1`.
+        left_out: How many photos were not scored, as copies of training photos or of their groups.
     """
 
     split: str
     photos: int
+    groups: int
     top1: float
     top5: float
     mean_per_class: float
+    precision: float
+    f1: float
     heads: dict[str, float]
+    intervals: dict[str, tuple[float, float]]
     confused: list[tuple[str, str, int]]
     classes: dict[str, dict[str, float]]
     left_out: int
 
 
+@torch.no_grad()
 def evaluate(
     model: ModelOrFolder,
     data: StrPath,
     *,
     split: str = "auto",
+    columns: Mapping[str, str] | None = None,
     csv: StrPath | None = None,
+    overwrite: bool = False,
     batch_size: int | None = None,
     compile: bool = False,
     precision: str = "auto",
@@ -68,91 +69,100 @@ def evaluate(
     """Evaluate a model or a saved folder on a data folder or a CSV, matching classes by name.
 
     Args:
-        split: "auto" takes "test", else "val", else every photo. From those it leaves out what the
-            model was trained on, and all that belongs with it. "train" and "all" are scored whole.
+        split: "auto" takes "test", else "val", else every photo. From those it leaves out copies of
+            training photos, and photos of their groups. "train" and "all" are scored whole.
         csv: A file for each photo's `path`, `label`, `predicted` and `probability`, surest mistakes first.
     """
-    if csv:
-        check_output(Path(csv))
-    classifier, dataset = open_classifier(model, precision), open_dataset(data)
-    split, samples, left_out = _choose_photos(dataset, split, photos_trained_on(classifier.folder))
-    names, labels = class_names(classifier), {sample.label for sample in samples}
-    numbers, matches = {name: number for number, name in enumerate(names)}, match_classes(labels, names)
-    if unknown := sorted(labels - matches.keys()):
+    check_output(csv, overwrite)
+    classifier, dataset = open_model(model, precision), open_dataset(data, columns=columns)
+    split, photos, left_out = _choose_photos(dataset, split, photos_trained_on(classifier.folder))
+    names = class_names(classifier)
+    matches = match_classes(set(photos.labels), names)
+    if missing := sorted(set(photos.labels) - matches.keys()):
         raise ValueError(
-            f"{data} has {len(unknown)} class(es) that the model lacks, such as {unknown[:3]}; "
+            f"{data} has {len(missing)} class(es) that the model lacks, such as {missing[:3]}; "
             f"name them as the model names its classes, such as {names[:3]}"
         )
-    targets = torch.tensor([numbers[matches[sample.label]] for sample in samples])
-
-    paths, batches = [sample.path for sample in samples], []
-    with torch.no_grad():
-        for features in batched_features(classifier, paths, batch_size, compile, precision):
-            heads = classifier.named_logits(features)
-            logits = torch.stack([classifier.forward_head(features), *heads.values()], dim=1).float().cpu()
-            batches.append((*logits[:, 0].softmax(1).topk(min(5, len(names))), logits[:, 1:].argmax(2)))
-    chances, top, head_guesses = map(torch.cat, zip(*batches, strict=True))
-
-    guesses, recall = top[:, 0], recalls(top[:, 0], targets)
+    batches = []
+    for _, features in FeatureReader(classifier, photos.paths.tolist(), precision, batch_size, compile):
+        heads = classifier.named_logits(features)
+        logits = torch.stack([classifier.forward_head(features), *heads.values()], dim=1).float().cpu()
+        batches.append(
+            (
+                features.float().cpu(),
+                *logits[:, 0].softmax(1).topk(min(5, len(names))),
+                logits[:, 1:].argmax(2),
+            )
+        )
+    features, chances, top, head_guesses = map(torch.cat, zip(*batches, strict=True))
+    photos = replace(
+        photos,
+        features=features.numpy(),
+        labels=np.array([matches[label] for label in photos.labels], object),
+    )
+    targets, groups, guesses = photos.targets(names), number_groups(photos), top[:, 0]
     right = guesses == targets
     if csv:
-        with writing_table(
-            Path(csv), ("path", "label", "predicted", "probability"), [*names, *map(str, paths)]
-        ) as write_row:
-            for row in torch.where(right, chances[:, 0], -chances[:, 0]).argsort(stable=True).tolist():
-                write_row(paths[row], names[targets[row]], names[guesses[row]], chances[row, 0].item())
+        order = torch.where(right, chances[:, 0], -chances[:, 0]).argsort(stable=True).tolist()
+        rows = [(photos.paths[i], photos.labels[i], names[guesses[i]], chances[i, 0].item()) for i in order]
+        write_table(csv, ("path", "label", "predicted", "probability"), rows, overwrite)
+
+    classes = {}
+    for number in targets.unique().tolist():
+        rows_of, guessed = targets == number, int((guesses == number).sum())
+        count, hits = int(rows_of.sum()), 100 * int(right[rows_of].sum())
+        recall = dict(zip(("recall", "low", "high"), accuracy(right[rows_of], groups[rows_of]), strict=True))
+        classes[names[number]] = {
+            "photos": count,
+            **recall,
+            "precision": hits / max(guessed, 1),
+            "f1": 2 * hits / (count + guessed),
+        }
+    scores = {"top1": accuracy(right, groups), "top5": accuracy((top == targets[:, None]).any(1), groups)}
+    scores["mean_per_class"] = accuracy(right, groups, targets)
+    of_heads = {
+        name: accuracy(found == targets, groups) for name, found in zip(heads, head_guesses.T, strict=True)
+    }
     mistakes = Counter(zip(targets[~right].tolist(), guesses[~right].tolist(), strict=True))
-    counts = enumerate(targets.bincount().tolist())
     return Evaluation(
-        split=split,
-        photos=len(samples),
-        top1=_per_cent(right),
-        top5=_per_cent((top == targets[:, None]).any(1)),
-        mean_per_class=recall.nanmean().item(),
-        heads=dict(zip(heads, map(_per_cent, targets == head_guesses.T), strict=True)),
-        confused=[(names[a], names[b], count) for (a, b), count in mistakes.most_common(_CONFUSED_PAIRS)],
-        classes={names[i]: {"photos": count, "recall": recall[i].item()} for i, count in counts if count},
+        split,
+        len(photos),
+        len(groups.unique()),
+        **{name: score[0] for name, score in scores.items()},
+        **{name: float(np.mean([row[name] for row in classes.values()])) for name in ("precision", "f1")},
+        heads={name: score[0] for name, score in of_heads.items()},
+        intervals={name: score[1:] for name, score in (scores | of_heads).items()},
+        confused=[(names[a], names[b], count) for (a, b), count in mistakes.most_common(10)],
+        classes=classes,
         left_out=left_out,
     )
 
 
-def _choose_photos(dataset: Dataset, split: str, trained_on: Fingerprints) -> tuple[str, list[Sample], int]:
+def _choose_photos(dataset: Dataset, split: str, trained_on: Fingerprints) -> tuple[str, Fingerprints, int]:
     """The split's name, its photos to score, and the number left out."""
     splits = {**dataset.splits, "all": [sample for samples in dataset.splits.values() for sample in samples]}
     check_choice("split, for this data,", split, ("auto", *splits))
-    held_out: list[str] = [name for name in ("test", "val") if name in splits]
-    candidates = [split] if split != "auto" else held_out or ["all"]
-    known = trained_on
-    for name in candidates:
-        samples = splits[name]
+    for name in (
+        [split] if split != "auto" else [name for name in ("test", "val") if name in splits] or ["all"]
+    ):
         if split in ("train", "all") or (dataset.is_published and name != "all"):
-            check_readable([sample.path for sample in samples])
-            return name, samples, 0
-        # The training split links its groups, and has the looks of photos that the run does not remember.
-        links = [] if name == "all" else splits.get("train", [])
-        both = samples + links
-        photos = check_photos([sample.path for sample in both], [sample.label for sample in both], known)
-        known += photos
-        groups = number_groups(photos + trained_on, [sample.group for sample in both])
-        is_seen = np.isin(groups[: len(samples)], groups[len(samples) :])
-        fresh = [sample for sample, seen in zip(samples, is_seen, strict=True) if not seen]
-        if name == "all" and not fresh:
-            _log.warning(
-                "the model was trained on all of these photos or their twins, so the score flatters it"
-            )
-            return "train", samples, 0
+            return name, check_photos(splits[name], trained_on), 0
+        count, training = len(splits[name]), [] if name == "all" else splits.get("train", [])
+        both = check_photos(splits[name] + training, trained_on)
+        groups = join_named(number_duplicates(both, trained_on)[0], both.groups)
+        photos, is_seen = both[:count], np.isin(groups[:count], groups[count:])
+        if name == "all" and is_seen.all():
+            _log.warning("the model was trained on all of these photos, so accuracy will read too high")
+            return "train", photos, 0
         if is_seen.any():
             _log.warning(
-                f"leaving out {is_seen.sum()} of {len(samples)} photos ({name}), such as "
-                f"{samples[is_seen.argmax()].path}: they are training photos, their copies or twins, or of "
-                "their groups"
+                f"leaving out {is_seen.sum()} of {count} photos ({name}), such as {photos.paths[is_seen][0]}: "
+                "they are copies of training photos, or share their groups"
             )
-        if fresh:
-            return "held-out" if name == "all" and is_seen.any() else name, fresh, int(is_seen.sum())
-    raise ValueError(
-        f"every photo of the {name} split is a twin of a training photo; --split all scores them anyway"
-    )
-
-
-def _per_cent(shares: Tensor) -> float:
-    return 100 * shares.double().mean().item()
+        if not is_seen.all():
+            return (
+                "held-out" if name == "all" and is_seen.any() else name,
+                photos[~is_seen],
+                int(is_seen.sum()),
+            )
+    raise ValueError(f"every photo of the {name} split duplicates a training photo; --split all scores them")

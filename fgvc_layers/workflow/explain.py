@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,11 +13,11 @@ from fgvc_layers.models import Classifier
 from fgvc_layers.models.probe import evaluating, recording
 from fgvc_layers.workflow.activation_maps import grad_cam, score_cam
 from fgvc_layers.workflow.data.files import StrPath, find_photos
-from fgvc_layers.workflow.data.fingerprints import check_readable
 from fgvc_layers.workflow.data.images import open_photo
 from fgvc_layers.workflow.data.loaders import Normalise, Photos
-from fgvc_layers.workflow.inference import ModelOrFolder, class_names, open_classifier
-from fgvc_layers.workflow.pictures import Row, check_picture_path, draw_rows
+from fgvc_layers.workflow.inference import ModelOrFolder, class_names, open_model
+from fgvc_layers.workflow.outputs import check_output
+from fgvc_layers.workflow.pictures import PICTURE_SUFFIXES, Row, draw_rows
 
 _CAM_NAMES = {"grad": "Grad-CAM", "score": "Score-CAM"}
 _MAX_ROWS = 64
@@ -51,6 +52,7 @@ def explain(
     out: StrPath | None = None,
     *,
     cam: str = "grad",
+    overwrite: bool = False,
 ) -> list[Explanation]:
     """Explain each photo's predicted class, and draw a row for each into the picture `out`.
 
@@ -61,22 +63,22 @@ def explain(
     """
     check_choice("cam", cam, tuple(_CAM_NAMES))
     paths = find_photos(photos)
-    if out is not None:
-        check_picture_path(Path(out))
-        if len(paths) > _MAX_ROWS:
-            raise ValueError(f"one picture holds up to {_MAX_ROWS} photos, got {len(paths)}; pass fewer")
-    classifier = open_classifier(model)
-    check_readable(paths)
+    check_output(out, overwrite, *PICTURE_SUFFIXES)
+    if out is not None and len(paths) > _MAX_ROWS:
+        raise ValueError(f"one picture holds up to {_MAX_ROWS} photos, got {len(paths)}; pass fewer")
+    classifier = open_model(model)
     inputs = Photos(classifier, paths)
     with evaluating(classifier), torch.inference_mode(False), torch.enable_grad():
         layers = classifier.stage_layers()
         explanations = [_explain(classifier, layers, inputs, index, cam) for index in range(len(paths))]
     if out is not None:
-        draw_rows([_row(explanation, _CAM_NAMES[cam]) for explanation in explanations], Path(out))
+        draw_rows([_row(explanation, _CAM_NAMES[cam]) for explanation in explanations], Path(out), overwrite)
     return explanations
 
 
 def _explain(model: Classifier, layers: list[nn.Module], inputs: Photos, index: int, cam: str) -> Explanation:
+    path: Any = inputs.paths[index]
+    box = inputs.crop_box(open_photo(path))
     # The image's gradient keeps a graph even through a frozen model.
     image = Normalise(model)(inputs[index][0][None]).requires_grad_()
     with recording(layers) as recorded:
@@ -97,8 +99,6 @@ def _explain(model: Classifier, layers: list[nn.Module], inputs: Photos, index: 
         overlays = {title: x[0].cpu() for title, x in model.overlays(image).items()}
     overlays = {title: x.float() if x.is_floating_point() else x for title, x in overlays.items()}
     probability = logits.detach().float().softmax(0)[target].item()
-    path = inputs.paths[index]
-    box = inputs.crop_box(open_photo(path))
     return Explanation(path, class_names(model)[target], probability, box, cams, overlays)
 
 

@@ -1,7 +1,8 @@
-"""Running a saved model over photos, for prediction, evaluation and explanation alike."""
+"""Running a model over photos, for every command."""
 
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -10,29 +11,27 @@ from fgvc_layers.models import Classifier, load
 from fgvc_layers.models.classifier import unwrap
 from fgvc_layers.models.probe import evaluating
 from fgvc_layers.training import PredictStep
-from fgvc_layers.workflow.data.files import StrPath
+from fgvc_layers.workflow.data.files import Photo, StrPath
 from fgvc_layers.workflow.data.loaders import Normalise, Photos, make_loader, read_ahead
 from fgvc_layers.workflow.precision import choose_attention, prediction_dtype
 from fgvc_layers.workflow.progress import progress
 
 ModelOrFolder = nn.Module | StrPath
+OnSkip = Callable[[str], object]
 
+warn_of_skipped: OnSkip = logging.getLogger(__name__).warning
 _CPU_BATCH, _GPU_BATCH = 8, 32  # a larger batch leaves a CPU's cache
 
 
-def open_model(source: ModelOrFolder, precision: str = "no") -> Classifier:
+def open_model(source: ModelOrFolder, precision: str = "no", classifies: bool = True) -> Classifier:
     """A model as it is, where it is; or a saved folder's, on the GPU if there is one."""
     if isinstance(source, nn.Module):
-        return unwrap(source)
-    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-    model = load(source).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    choose_attention(model, prediction_dtype(precision, device))
-    return model
-
-
-def open_classifier(source: ModelOrFolder, precision: str = "no") -> Classifier:
-    model = open_model(source, precision)
-    if model.num_classes == 0:
+        model = unwrap(source)
+    else:
+        device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+        model = load(source).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        choose_attention(model, prediction_dtype(precision, device))
+    if classifies and model.num_classes == 0:
         raise ValueError("this model gives features and no classes (num_classes=0); use a trained classifier")
     return model
 
@@ -41,34 +40,63 @@ def class_names(model: Classifier) -> list[str]:
     return list(model.pretrained_cfg.get("label_names") or map(str, range(model.num_classes)))
 
 
-def batched_features(
-    model: Classifier, paths: Sequence[Path], batch_size: int | None, compile: bool, precision: str
-) -> Iterator[Tensor]:
-    """Each batch of photos' `forward_features`, in the model's dtype and on its device.
+@dataclass
+class FeatureReader:
+    """Iterates over batches of the photos' indices and `forward_features`, with the model in eval mode.
 
-    The model stays in eval mode between batches. Its head is left to the caller, outside autocast:
-    bf16 logits would tie, and move probabilities by several points.
+    The model's head is left to the caller, outside autocast: bf16 logits would tie.
+
+    Args:
+        on_skip: Gets the reason for each photo that cannot be read. Without it, or if none can, that raises.
     """
-    weight = next(model.parameters())
-    if batch_size is None:
-        batch_size = _CPU_BATCH if weight.is_cpu else _GPU_BATCH
-    loader, normalise = make_loader(Photos(model, paths), batch_size, weight.device), Normalise(model)
-    batches, network = loader if loader.num_workers else read_ahead(loader), FeatureExtractor(model)
-    step = PredictStep(network, compile=compile, autocast_dtype=prediction_dtype(precision, weight.device))
-    with evaluating(network):
-        for images, _ in progress(batches, "predicting", total=len(loader)):
-            yield step(normalise(images)).to(weight.dtype)
+
+    model: Classifier
+    photos: Sequence[Photo]
+    precision: str
+    batch_size: int | None = None
+    compile: bool = False
+    on_skip: OnSkip | None = None
+    workers: int | None = None
+    label: str = "predicting"
+
+    def __post_init__(self) -> None:
+        device = next(self.model.parameters()).device
+        size = (
+            (_CPU_BATCH if device.type == "cpu" else _GPU_BATCH)
+            if self.batch_size is None
+            else self.batch_size
+        )
+        self._loader = make_loader(Photos(self.model, self.photos), size, device, self.workers)
+        self._dtype = prediction_dtype(self.precision, device)
+        self._step = PredictStep(_Features(self.model), compile=self.compile, autocast_dtype=self._dtype)
+
+    def __iter__(self) -> Iterator[tuple[list[int], Tensor]]:
+        loader, normalise, start, skipped = self._loader, Normalise(self.model), 0, 0
+        batches = loader if loader.num_workers else read_ahead(loader)
+        with evaluating(self._step.model):
+            for images, errors in progress(batches, self.label, bool(self.label), len(loader)):
+                for error in filter(None, errors):
+                    if (skipped := skipped + 1) == len(self.photos) or self.on_skip is None:
+                        raise ValueError(error)
+                    self.on_skip(f"skipped a photo: {error}")
+                if read := [row for row, error in enumerate(errors) if not error]:
+                    features = self._step(normalise(images))[read].to(normalise.dtype)
+                    if not features.isfinite().all():
+                        fix = "try --precision no" if self._dtype else "its weights may be damaged"
+                        name = {torch.float16: "fp16", torch.bfloat16: "bf16"}.get(
+                            self._dtype or normalise.dtype, "float32"
+                        )
+                        raise FloatingPointError(
+                            f"the model's features are non-finite in the precision {name}; {fix}"
+                        )
+                    yield [start + row for row in read], features
+                start += len(errors)
 
 
-class FeatureExtractor(nn.Module):
+class _Features(nn.Module):
     def __init__(self, model: Classifier) -> None:
         super().__init__()
         self.model = model
 
     def forward(self, images: Tensor) -> Tensor:
         return self.model.forward_features(images)
-
-
-def recalls(guesses: Tensor, targets: Tensor) -> Tensor:
-    """Each class's top-1 in per cent; NaN for one without photos."""
-    return 100 * targets.bincount((guesses == targets).double()) / targets.bincount()

@@ -1,45 +1,32 @@
-"""Writing a command's result, and never over a file of the user's."""
+"""Writing a command's result, whole, and over no file unless asked to."""
 
-import hashlib
 import unicodedata
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
-import torch
-
+from fgvc_layers.layers.checks import check_choice
 from fgvc_layers.models.saving import replacing
+from fgvc_layers.workflow.data.files import StrPath
 
 
-def check_output(path: Path) -> None:
-    """Refuse a path that holds anything but a result of ours, unchanged since."""
-    if path.is_dir() or (path.exists() and path.stat().st_size and not _receipt(path).exists()):
+def check_output(out: StrPath | None, overwrite: bool, *suffixes: str) -> None:
+    """Refuse a bad destination before the work starts."""
+    if out is not None and suffixes:
+        check_choice(f"the suffix of {out}", Path(out).suffix.lower(), suffixes)
+    if out is not None and (Path(out).is_dir() or (Path(out).exists() and not overwrite)):
         raise FileExistsError(
-            f"that would overwrite {path}, which fgvc-layers did not write or which has changed since; "
-            "remove it, or choose another name"
+            f"that would overwrite {out}; choose another name, or for a file pass --overwrite"
         )
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[Path]:
-    """Yield a path to write, which becomes `path` once it is whole."""
-    check_output(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as partial:
+def writing(out: StrPath, overwrite: bool) -> Iterator[Path]:
+    """Yield a path to write, which becomes `out` once it is whole."""
+    Path(out).parent.mkdir(parents=True, exist_ok=True)
+    with replacing(Path(out)) as partial:
         yield partial
-    with suppress(OSError):  # without a receipt, the file is merely never overwritten
-        receipt = _receipt(path)
-        receipt.parent.mkdir(parents=True, exist_ok=True)
-        receipt.touch()
-
-
-def _receipt(path: Path) -> Path:
-    """An empty file in torch's cache, named after a result's bytes: a CSV has no room for a signature."""
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(2**20):
-            digest.update(block)
-    return Path(torch.hub.get_dir()).parent / "fgvc_layers" / digest.hexdigest()
+        check_output(out, overwrite)  # another command may have written it meanwhile
 
 
 def printable(text: str) -> str:

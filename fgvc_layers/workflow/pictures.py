@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fgvc_layers.layers.checks import check_choice
 from fgvc_layers.models.saving import replacing
 from fgvc_layers.workflow.data.images import open_photo
-from fgvc_layers.workflow.outputs import check_output, printable, writing
+from fgvc_layers.workflow.outputs import printable, writing
 
+PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".pdf", ".svg")
 _PANEL_INCHES, _PANEL_PIXELS = 2.2, 512
 # matplotlib's own font has no Chinese, Japanese or Korean.
 _WIDER_FONTS = ("Noto Sans CJK JP", "Arial Unicode MS", "Microsoft YaHei", "Malgun Gothic")
@@ -30,14 +30,7 @@ class Row(NamedTuple):
     overlays: Mapping[str, Tensor]
 
 
-def check_picture_path(path: Path) -> None:
-    check_choice(
-        "the picture's suffix", path.suffix.lower(), (".png", ".jpg", ".jpeg", ".webp", ".pdf", ".svg")
-    )
-    check_output(path)
-
-
-def draw_curves(metrics: Sequence[Mapping[str, Any]], path: Path) -> None:
+def draw_curves(metrics: Sequence[Mapping[str, Any]], kept_epoch: int, path: Path) -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
@@ -45,21 +38,21 @@ def draw_curves(metrics: Sequence[Mapping[str, Any]], path: Path) -> None:
     curves = {"train_loss": "training loss", "val_top1": "held-out top-1 (%)"}
     for axes, (key, title) in zip(figure.subplots(1, 2), curves.items(), strict=True):
         axes.plot([row["epoch"] for row in metrics], [row[key] for row in metrics], marker=".")
-        axes.set(title=title, xlabel="epoch")
+        axes.axvline(kept_epoch, color="grey", linestyle=":")
+        axes.set(title=title, xlabel=f"epoch (the saved model is of epoch {kept_epoch})")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         axes.grid(alpha=0.3)
     with replacing(path) as partial:
         figure.savefig(partial, format="png", dpi=100)
 
 
-def draw_rows(rows: Sequence[Row], path: Path) -> None:
+def draw_rows(rows: Sequence[Row], path: Path, overwrite: bool) -> None:
     from matplotlib.figure import Figure
     from matplotlib.font_manager import fontManager
 
     columns = 1 + len(rows[0].overlays)
-    figure = Figure(
-        figsize=(_PANEL_INCHES * columns, (_PANEL_INCHES + 0.2) * len(rows)), layout="constrained"
-    )
+    size = (_PANEL_INCHES * columns, (_PANEL_INCHES + 0.2) * len(rows))
+    figure = Figure(figsize=size, layout="constrained")
     fonts = ["DejaVu Sans", *sorted(set(_WIDER_FONTS).intersection(fontManager.get_font_names()))]
     for row, panels in zip(rows, figure.subplots(len(rows), columns, squeeze=False), strict=True):
         photo = open_photo(row.path)
@@ -68,11 +61,12 @@ def draw_rows(rows: Sequence[Row], path: Path) -> None:
         for axes, (title, overlay) in zip(panels, [(row.title, None), *row.overlays.items()], strict=True):
             axes.imshow(photo, extent=(0, width, height, 0))
             _lay_over(axes, overlay, row.box)
-            axes.set(xlim=(0, width), ylim=(height, 0))
+            axes.set(xlim=(0, width), ylim=(height, 0), aspect="auto")
+            axes.set_box_aspect(min(max(height / width, 1 / 4), 4))  # a thin strip is stretched
             axes.set_axis_off()
             # parse_math: a class name may hold dollar signs.
             axes.set_title(printable(title), fontsize=9, fontfamily=fonts, parse_math=False, usetex=False)
-    with writing(path) as partial:
+    with writing(path, overwrite) as partial:
         figure.savefig(partial, format=path.suffix[1:].lower(), dpi=100)
 
 
@@ -82,9 +76,7 @@ def _lay_over(axes: Any, overlay: Tensor | None, box: tuple[float, float, float,
     left, top, right, bottom = box
     extent = (left, right, bottom, top)
     if overlay is None:
-        axes.add_patch(
-            Rectangle((left, top), right - left, bottom - top, fill=False, color="white", linestyle=":")
-        )
+        axes.add_patch(Rectangle((left, top), right - left, bottom - top, fill=False, color="white", ls=":"))
     elif overlay.ndim == 1:
         corner, far = overlay.view(2, 2).numpy() * (right - left, bottom - top) + (left, top)
         axes.add_patch(Rectangle(corner, *(far - corner), fill=False, color="yellow", linewidth=2))

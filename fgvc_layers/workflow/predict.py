@@ -1,65 +1,83 @@
 """Naming what photos show."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import nullcontext
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from fgvc_layers.layers.checks import check_count
-from fgvc_layers.workflow.data.files import StrPath, find_photos
-from fgvc_layers.workflow.data.fingerprints import check_readable
-from fgvc_layers.workflow.data.tables import writing_table
-from fgvc_layers.workflow.inference import ModelOrFolder, batched_features, class_names, open_classifier
+from fgvc_layers.workflow.data.files import Photo, StrPath, find_photos
+from fgvc_layers.workflow.data.tables import write_table
+from fgvc_layers.workflow.inference import (
+    FeatureReader,
+    ModelOrFolder,
+    OnSkip,
+    class_names,
+    open_model,
+    warn_of_skipped,
+)
 from fgvc_layers.workflow.outputs import check_output
+from fgvc_layers.workflow.unknown import unknown_test
 
 
 @dataclass(frozen=True)
 class Prediction:
-    """A photo's likeliest class, and `top`: the likeliest (label, probability) pairs, that one first."""
+    """A photo's likeliest class.
 
-    path: Path
+    Attributes:
+        path: None for a photo in memory.
+        top: The likeliest (label, probability) pairs, that one first.
+        unknown: Whether the photo is unlike every class; None for a model that cannot tell.
+        index: The photo's position among those given, skipped ones included.
+    """
+
+    path: Path | None
     label: str
     probability: float
     top: list[tuple[str, float]]
+    unknown: bool | None
+    index: int
 
 
-def predict(model: ModelOrFolder, photos: StrPath | Iterable[StrPath], **options: Any) -> list[Prediction]:
-    """Classify photos, and folders of them, with a model or a saved folder. See `predict_each`."""
+def predict(model: ModelOrFolder, photos: Photo | Iterable[Photo], **options: Any) -> list[Prediction]:
+    """Classify photos with a model or a saved folder. See `predict_each`."""
     return list(predict_each(model, photos, **options))
 
 
 def predict_each(
     model: ModelOrFolder,
-    photos: StrPath | Iterable[StrPath],
+    photos: Photo | Iterable[Photo],
     *,
     top_k: int = 5,
     csv: StrPath | None = None,
+    overwrite: bool = False,
     batch_size: int | None = None,
     compile: bool = False,
     precision: str = "auto",
+    on_skip: OnSkip | None = warn_of_skipped,
 ) -> Iterator[Prediction]:
-    """Yield each photo's prediction as it is made, and keep none.
+    """Yield each photo's prediction as it is made.
 
     Args:
-        csv: A file for `path`, `label` and `probability`, which is there once the last is yielded.
+        photos: Paths of photos or folders, PIL images, encoded bytes, or uint8 arrays (H, W, 3).
+        csv: A file for `path`, `label`, `probability` and `unknown`, written once the last is yielded.
         precision: The backbone's: "bf16", "fp16", or "no" for float32. "auto" is bf16 where it is faster.
+        on_skip: Gets the reason for each unreadable photo among several. None raises instead.
     """
     check_count("top_k", top_k)
+    check_output(csv, overwrite)
+    found, classifier = find_photos(photos), open_model(model, precision)
+    names, is_unknown, table = class_names(classifier), unknown_test(classifier), []
+    for rows, features in FeatureReader(classifier, found, precision, batch_size, compile, on_skip):
+        chances, numbers = (
+            classifier.forward_head(features).detach().float().softmax(1).topk(min(top_k, len(names)))
+        )
+        for row, likeliest, probabilities, unknown in zip(
+            rows, numbers.tolist(), chances.tolist(), is_unknown(features), strict=True
+        ):
+            path = photo if isinstance(photo := found[row], Path) else None
+            top = [(names[i], chance) for i, chance in zip(likeliest, probabilities, strict=True)]
+            table += [(path, *top[0], unknown)] if csv else []
+            yield Prediction(path, *top[0], top, unknown, row)
     if csv:
-        check_output(Path(csv))
-    paths = find_photos(photos)
-    classifier = open_classifier(model, precision)
-    check_readable(paths)
-    names, remaining = class_names(classifier), iter(paths)
-    table = csv and writing_table(Path(csv), ("path", "label", "probability"), chain(names, map(str, paths)))
-    with table or nullcontext(lambda *_: None) as write_row:
-        for features in batched_features(classifier, paths, batch_size, compile, precision):
-            logits = classifier.forward_head(features).detach().float().cpu()
-            probabilities, numbers = logits.softmax(1).topk(min(top_k, len(names)))
-            for row, chances in zip(numbers.tolist(), probabilities.tolist(), strict=True):
-                path = next(remaining)
-                top = [(names[i], chance) for i, chance in zip(row, chances, strict=True)]
-                write_row(path, *top[0])
-                yield Prediction(path, *top[0], top)
+        write_table(csv, ("path", "label", "probability", "unknown"), table, overwrite)

@@ -1,14 +1,15 @@
 """Labelled photos from any layout, under one set of class names."""
 
 import unicodedata
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from fgvc_layers.workflow.data.files import StrPath, report_passed_over
+from fgvc_layers.workflow.data.files import StrPath, report_skipped
 from fgvc_layers.workflow.data.folders import read_folders
 from fgvc_layers.workflow.data.published import read_published
-from fgvc_layers.workflow.data.samples import Splits, match_classes, spelling_key
-from fgvc_layers.workflow.data.tables import read_table
+from fgvc_layers.workflow.data.samples import Splits, in_class_order, match_classes, spelling_key
+from fgvc_layers.workflow.data.tables import read_table, refuse_labels_beside
 
 
 @dataclass(frozen=True)
@@ -20,22 +21,26 @@ class Dataset:
     is_published: bool
 
 
-def open_dataset(root: StrPath, classes: list[str] | None = None) -> Dataset:
-    """Unless a resumed run gives its `classes`, they are the training split's. Others are passed over."""
+def open_dataset(
+    root: StrPath, classes: list[str] | None = None, columns: Mapping[str, str] | None = None
+) -> Dataset:
+    """Unless a resumed run gives its `classes`, they are the training split's. Others are skipped."""
     root = Path(root)
     if not root.exists():
         raise FileNotFoundError(f"no such data folder or CSV: {root}")
+    if columns and root.is_dir():
+        raise ValueError(f"columns are for a table, got the folder {root}; pass the CSV itself")
     published = read_published(root)
-    splits = published or (read_folders(root) if root.is_dir() else read_table(root))
+    splits = published or (read_folders(root) if root.is_dir() else read_table(root, columns or {}))
     splits = {split: samples for split, samples in splits.items() if samples}
     if not splits:
         raise ValueError(f"{root} lists no photos")
     if classes is None:
         source = splits.get("train") or [sample for samples in splits.values() for sample in samples]
         # macOS spells an accent as two code points, and other systems as one.
-        classes = sorted(
-            {unicodedata.normalize("NFC", label) for label in {sample.label for sample in source}}
-        )
+        classes = in_class_order({unicodedata.normalize("NFC", sample.label) for sample in source})
+        if root.is_dir() and not published:
+            refuse_labels_beside(root, classes)
         if "train" in splits or len(splits) == 1:
             _refuse_two_spellings(classes, root)
 
@@ -47,12 +52,8 @@ def open_dataset(root: StrPath, classes: list[str] | None = None) -> Dataset:
     kept = {}
     for split, samples in splits.items():
         strangers = [sample.path for sample in samples if sample.label not in known]
-        report_passed_over(strangers, f"photo(s) of the {split} split in no class of the training split")
-        kept[split] = [
-            s if known[s.label] == s.label else s._replace(label=known[s.label])
-            for s in samples
-            if s.label in known
-        ]
+        report_skipped(strangers, f"photo(s) of the {split} split in no class of the training split")
+        kept[split] = [s._replace(label=known[s.label]) for s in samples if s.label in known]
     return Dataset({split: samples for split, samples in kept.items() if samples}, classes, bool(published))
 
 

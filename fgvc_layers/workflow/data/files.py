@@ -1,14 +1,19 @@
-"""Finding photos in folders, and saying what was passed over."""
+"""Finding photos in folders, and saying what was skipped."""
 
 import logging
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
 
 from fgvc_layers.models.saving import CONFIG_FILE, WEIGHTS_FILE
 
 StrPath = str | os.PathLike[str]
+Photo = StrPath | Image.Image | bytes | np.ndarray
 
 RUN_FILE, LOCK_FILE = "run.json", ".lock"
 
@@ -65,26 +70,36 @@ def scan(root: Path) -> Folder:
         return None if len(runs) > runs_before and not folder.all_photos() else folder
 
     folder = visit(root, ()) or Folder(root)
-    report_passed_over(others, "file(s) without a photo's suffix")
-    report_passed_over(runs, "run(s) or saved model(s)")
+    report_skipped(others, "file(s) without a photo's suffix")
+    report_skipped(runs, "run(s) or saved model(s)")
     return folder
 
 
-def report_passed_over(paths: Sequence[Path], what: str) -> None:
-    if paths:
-        _log.warning("passing over %d %s, such as %s", len(paths), what, paths[0])
+def report_skipped(paths: Any, what: str) -> None:
+    if len(paths):
+        _log.warning("skipping %d %s, such as %s", len(paths), what, paths[0])
 
 
-def find_photos(sources: StrPath | Iterable[StrPath]) -> list[Path]:
-    """Expand one or more photos and folders into a list of photos."""
-    found: list[Path] = []
-    for source in map(Path, [sources] if isinstance(sources, (str, os.PathLike)) else sources):
-        if not source.exists():
-            raise FileNotFoundError(f"no such photo or folder: {source}")
-        photos = scan(source).all_photos() if source.is_dir() else [source]
-        if not photos:
-            raise ValueError(f"{source} holds no photos ({_READABLE})")
-        found += photos
+def find_photos(sources: Photo | Iterable[Photo]) -> list[Any]:
+    """Expand one or more photos and folders into a list of `Path`s and of photos in memory."""
+    in_memory, found = (Image.Image, bytes, bytearray, memoryview, np.ndarray), list[Any]()
+    is_many = (
+        not isinstance(sources, (str, os.PathLike, *in_memory))
+        or getattr(sources, "dtype", np.dtype("u1")).kind in "UO"
+    )
+    for source in sources if is_many and isinstance(sources, Iterable) else [sources]:
+        if isinstance(source, in_memory):
+            found.append(source)
+        elif not isinstance(source, (str, os.PathLike)):
+            raise TypeError(
+                f"a photo must be a path, a PIL image, bytes or an array, got {type(source).__name__}"
+            )
+        elif not (path := Path(source)).exists():
+            raise FileNotFoundError(f"no such photo or folder: {path}")
+        elif photos := (scan(path).all_photos() if path.is_dir() else [path]):
+            found += photos
+        else:
+            raise ValueError(f"{path} holds no photos ({_READABLE})")
     if not found:
         raise ValueError("give at least one photo or folder, got none")
     return found

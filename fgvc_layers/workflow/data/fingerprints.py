@@ -1,93 +1,104 @@
-"""Recognising a photo again: by its bytes, or by its looks once it has been re-saved."""
+"""What is known of each photo of a set, by which it can be recognised and fitted again."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 
-from fgvc_layers.workflow.data.images import is_whole_jpeg, naming_the_photo, open_photo
+from fgvc_layers.workflow.data.images import naming_the_photo, open_photo
+from fgvc_layers.workflow.data.samples import Sample
 from fgvc_layers.workflow.progress import progress
 
 THUMBNAIL_SIDE = 12
-_PHOTOS_A_TASK = 32
 
 
 @dataclass(frozen=True)
 class Fingerprints:
-    """For each photo, a digest of its bytes, a thumbnail (12, 12, 3), and its class's name."""
+    """A table with a row a photo. Index it by rows or by a mask, and add two to join them.
 
-    digests: list[str]
+    Attributes:
+        digests: Of each file's bytes.
+        thumbnails: (N, 12, 12, 3). A blank one resembles nothing.
+        labels, groups: The class's name, and the user's group or "".
+        paths: None for a photo of an earlier run.
+        features: The model's (N, D); D is 0 where they have not been taken.
+    """
+
+    digests: np.ndarray
     thumbnails: np.ndarray
-    labels: list[str]
+    labels: np.ndarray
+    groups: np.ndarray
+    paths: np.ndarray
+    features: np.ndarray
 
     @classmethod
-    def of_digests(cls, digests: Sequence[str] = ()) -> "Fingerprints":
-        """Photos whose looks are not known. A blank thumbnail resembles nothing."""
-        blank = np.zeros((len(digests), THUMBNAIL_SIDE, THUMBNAIL_SIDE, 3), np.uint8)
-        return cls(list(digests), blank, [""] * len(digests))
+    def of(cls, digests: Sequence[str] = (), **columns: Any) -> "Fingerprints":
+        """A table with these digests and columns, and blanks in the others."""
+        count = len(digests)
+        texts = {"digests": digests, "labels": [""] * count, "groups": [""] * count, "paths": [None] * count}
+        return cls(
+            thumbnails=columns.get(
+                "thumbnails", np.zeros((count, THUMBNAIL_SIDE, THUMBNAIL_SIDE, 3), np.uint8)
+            ),
+            features=columns.get("features", np.zeros((count, 0), np.float32)),
+            **{name: np.array(columns.get(name, blank), object) for name, blank in texts.items()},
+        )
 
     def __len__(self) -> int:
         return len(self.digests)
 
+    def __getitem__(self, rows: Any) -> "Fingerprints":
+        return Fingerprints(*(column[rows] for column in vars(self).values()))
+
     def __add__(self, other: "Fingerprints") -> "Fingerprints":
-        thumbnails = np.concatenate([self.thumbnails, other.thumbnails])
-        return Fingerprints(self.digests + other.digests, thumbnails, self.labels + other.labels)
+        """The result has features only if both have."""
+        if not len(self) or not len(other):
+            return self if len(self) else other
+        width = min(self.features.shape[1], other.features.shape[1])
+        both = (vars(replace(table, features=table.features[:, :width])).values() for table in (self, other))
+        return Fingerprints(*map(np.concatenate, zip(*both, strict=True)))
 
-    def take(self, rows: Sequence[int]) -> "Fingerprints":
-        rows = list(rows)
-        return Fingerprints(
-            [self.digests[i] for i in rows], self.thumbnails[rows], [self.labels[i] for i in rows]
-        )
+    def among(self, other: "Fingerprints") -> np.ndarray:
+        """True for each photo whose very bytes `other` has too."""
+        known = set(other.digests)
+        return np.array([digest in known for digest in self.digests], bool)
+
+    def targets(self, classes: Sequence[str]) -> torch.Tensor:
+        numbers = {name: number for number, name in enumerate(classes)}
+        return torch.tensor([numbers[label] for label in self.labels], dtype=torch.int64)
 
 
-def check_photos(
-    paths: Sequence[Path],
-    labels: Sequence[str] = (),
-    known: Fingerprints | None = None,
-    show_progress: bool = True,
-) -> Fingerprints:
+def check_photos(samples: Sequence[Sample], known: Fingerprints, show_progress: bool = True) -> Fingerprints:
     """Take every photo's fingerprint, and name the unreadable ones now. Those in `known` are not decoded."""
-    found, known = Fingerprints.of_digests([""] * len(paths)), known or Fingerprints.of_digests()
-    seen = {known.digests[row]: row for row in np.flatnonzero(known.thumbnails.any((1, 2, 3)))}
+    paths, labels, groups = zip(*samples, strict=True)
+    found = Fingerprints.of([""] * len(paths), paths=paths, labels=labels, groups=groups)
+    seen = {
+        known.digests[row]: known.thumbnails[row] for row in np.flatnonzero(known.thumbnails.any((1, 2, 3)))
+    }
 
-    def take(row: int, path: Path) -> None:
-        with naming_the_photo(path):
-            found.digests[row] = digest = hashlib.sha256(path.read_bytes()).hexdigest()[:16]
-        found.thumbnails[row] = known.thumbnails[seen[digest]] if digest in seen else _thumbnail(path)
+    def take(row: int) -> ValueError | None:
+        try:
+            with naming_the_photo(paths[row]):
+                found.digests[row] = digest = hashlib.sha256(paths[row].read_bytes()).hexdigest()[:16]
+            found.thumbnails[row] = seen[digest] if digest in seen else _thumbnail(paths[row])
+        except ValueError as error:
+            return error
+        return None
 
-    _check_each(take, paths, show_progress)
-    return Fingerprints(found.digests, found.thumbnails, list(labels) or found.labels)
-
-
-def check_readable(paths: Sequence[Path]) -> None:
-    """Name the unreadable photos now. A JPEG whose two ends are sound is not decoded for that."""
-    _check_each(lambda _, path: is_whole_jpeg(path) or _thumbnail(path), paths, show_progress=True)
-
-
-def _thumbnail(path: Path) -> Image.Image:
-    photo = open_photo(path, min_side=4 * THUMBNAIL_SIDE)
-    return photo.resize((THUMBNAIL_SIDE, THUMBNAIL_SIDE), Image.Resampling.BOX)
-
-
-def _check_each(check: Callable[[int, Path], object], paths: Sequence[Path], show_progress: bool) -> None:
-    failed: dict[int, ValueError] = {}
-
-    def check_from(start: int) -> None:
-        for row, path in enumerate(paths[start : start + _PHOTOS_A_TASK], start):
-            try:
-                check(row, path)
-            except ValueError as error:
-                failed[row] = error
-
-    starts = range(0, len(paths), _PHOTOS_A_TASK)
     with ThreadPoolExecutor(torch.get_num_threads()) as threads:
-        list(progress(threads.map(check_from, starts), "checking photos", show_progress, len(starts)))
-    if failed:
-        first, *rest = sorted(failed)
-        others = ", ".join(str(paths[row]) for row in rest[:19]) + (", ..." if len(rest) > 19 else "")
-        raise ValueError(f"{failed[first]}" + (f" ({len(rest)} more: {others})" if rest else ""))
+        errors = list(
+            progress(threads.map(take, range(len(paths))), "checking photos", show_progress, len(paths))
+        )
+    if failed := [row for row, error in enumerate(errors) if error]:
+        others = ", ".join(str(paths[row]) for row in failed[1:20]) + ", ..." * (len(failed) > 20)
+        raise ValueError(f"{errors[failed[0]]}" + f" ({len(failed) - 1} more: {others})" * bool(others))
+    return found
+
+
+def _thumbnail(path: Any) -> Image.Image:
+    return open_photo(path, 4 * THUMBNAIL_SIDE).resize((THUMBNAIL_SIDE, THUMBNAIL_SIDE), Image.Resampling.BOX)

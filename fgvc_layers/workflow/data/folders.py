@@ -1,10 +1,13 @@
 """Class folders, with or without splits."""
 
+import logging
 from collections import defaultdict
 from pathlib import Path
 
-from fgvc_layers.workflow.data.files import Folder, report_passed_over, scan
+from fgvc_layers.workflow.data.files import Folder, report_skipped, scan
 from fgvc_layers.workflow.data.samples import Sample, Splits, split_named_by
+
+_log = logging.getLogger(__name__)
 
 _ADVICE = "put each class's photos in a folder of its name, or give a CSV with the columns path and label"
 
@@ -28,27 +31,29 @@ def read_folders(path: Path) -> Splits:
     for folder in filled:
         split = named.get(folder)
         if folder not in labelled and split != "train":
-            report_passed_over(folder.all_photos(), "photo(s) outside a split with class folders")
+            report_skipped(folder.all_photos(), "photo(s) outside a split with class folders")
         elif split in splits:
             raise ValueError(
                 f"{path} has two folders for the {split} split, one of them {folder.path.name!r}; keep one"
             )
         elif split:
             splits[split] = _read_classes(folder, allow_empty=split != "train")
-    report_passed_over(root.photos, "photo(s) outside any split")
+    report_skipped(root.photos, "photo(s) outside any split")
     return splits
 
 
 def _read_classes(folder: Folder, allow_empty: bool = False) -> list[Sample]:
     if not folder.folders:
         raise ValueError(f"{folder.path} has no class folders, and so no labels; {_ADVICE}")
-    report_passed_over(folder.photos, "photo(s) outside any class folder")
+    report_skipped(folder.photos, "photo(s) outside any class folder")
     samples = []
     for class_folder in folder.folders:
         photos, label = class_folder.all_photos(), class_folder.path.name
         if not photos and not allow_empty:
             raise ValueError(f"class folder {class_folder.path} is empty of photos; add some, or remove it")
         samples += [Sample(photo, label) for photo in photos]
+    if nested := [below.path for class_folder in folder.folders for below in class_folder.folders]:
+        _log.warning(f"merging {len(nested)} subfolder(s) into the class above each, such as {nested[0]}")
     return samples
 
 
@@ -61,5 +66,5 @@ def _read_classes_that_hold_splits(root: Folder) -> Splits:
             return {}
         for folder, split in zip(class_folder.folders, names, strict=True):
             splits[str(split)] += [Sample(photo, class_folder.path.name) for photo in folder.all_photos()]
-    report_passed_over(root.photos if splits else [], "photo(s) outside any class folder")
+    report_skipped(root.photos if splits else [], "photo(s) outside any class folder")
     return dict(splits)

@@ -17,6 +17,7 @@ from torchvision.transforms import v2 as transforms
 from fgvc_layers.layers.checks import check_choice, check_count
 from fgvc_layers.models import Classifier
 from fgvc_layers.training import Recipe
+from fgvc_layers.workflow.data.files import Photo
 from fgvc_layers.workflow.data.images import open_photo
 from fgvc_layers.workflow.data.splits import digest_of
 
@@ -25,13 +26,11 @@ _CROP_STRETCH = 1.18  # the most by which a training crop's shape departs from t
 _MAX_WORKERS = 12
 
 
-class Photos(Dataset[tuple[Tensor, int]]):
-    """Photos as uint8 (C, H, W) with their targets, cropped as timm would for the model."""
+class Photos(Dataset[tuple[Tensor, Any]]):
+    """Photos as uint8 (C, H, W), cropped as timm would for the model, each with "" or why it is unreadable."""
 
-    def __init__(
-        self, model: Classifier, paths: Sequence[Path], targets: Sequence[int] | None = None
-    ) -> None:
-        self.paths, self.targets = paths, targets or [0] * len(paths)
+    def __init__(self, model: Classifier, paths: Sequence[Photo]) -> None:
+        self.paths = paths
         self.config = resolve_model_data_config(model)
         channels = self.config["input_size"][0]
         check_choice("in_chans, to read photos,", channels, (1, 3))
@@ -42,11 +41,14 @@ class Photos(Dataset[tuple[Tensor, int]]):
     def __len__(self) -> int:
         return len(self.paths)
 
-    def __getitem__(self, index: Any) -> tuple[Tensor, int]:
-        # Down to this side, decoding a JPEG at a fraction of its size hardly changes the result.
-        return self.transform(self.read(index, self.resized_side * 3 // 2)), self.targets[index]
+    def __getitem__(self, index: Any) -> tuple[Tensor, Any]:
+        try:  # down to this side, decoding a JPEG at a fraction of its size hardly changes the result
+            return self.transform(self.read(index, self.resized_side * 3 // 2)), ""
+        except ValueError as error:
+            position = "" if isinstance(self.paths[index], Path) else f" (photo {index})"
+            return torch.zeros(self.config["input_size"], dtype=torch.uint8), f"{error}{position}"
 
-    def __getitems__(self, indices: Sequence[Any]) -> list[tuple[Tensor, int]]:
+    def __getitems__(self, indices: Sequence[Any]) -> list[tuple[Tensor, Any]]:
         return list(_on_every_core(self.__getitem__, indices))
 
     def read(self, index: int, min_side: int) -> Image.Image:
@@ -76,11 +78,8 @@ class AugmentedPhotos(Photos):
     def __init__(
         self, model: Classifier, paths: Sequence[Path], targets: Sequence[int], recipe: Recipe
     ) -> None:
-        super().__init__(model, paths, targets)
-        self.recipe = recipe
-
-    def __getitem__(self, draw: Any) -> tuple[Tensor, int]:
-        return self.__getitems__([draw])[0]
+        super().__init__(model, paths)
+        self.targets, self.recipe = targets, recipe
 
     def __getitems__(self, draws: Sequence[Any]) -> list[tuple[Tensor, int]]:
         photos = _on_every_core(lambda draw: self.read(draw[0], self.resized_side), draws)
@@ -89,34 +88,26 @@ class AugmentedPhotos(Photos):
         return [(self._augment(photo, seed), self.targets[index]) for photo, (index, seed) in pairs]
 
     def _augment(self, photo: Image.Image, seed: int) -> Tensor:
-        size, interpolation = (
-            self.config["input_size"][1:],
-            transforms.InterpolationMode(self.config["interpolation"]),
-        )
+        size = self.config["input_size"][1:]
+        interpolation = transforms.InterpolationMode(self.config["interpolation"])
         if self.recipe.min_crop_area:
             shape = photo.width / photo.height if self.config["crop_mode"] == "squash" else size[1] / size[0]
             shapes = (shape / _CROP_STRETCH, shape * _CROP_STRETCH)
             crop = [transforms.RandomResizedCrop(size, (self.recipe.min_crop_area, 1), shapes, interpolation)]
         else:
             resized = [round(side) for side in self.resized_size(photo)]
-            crop = [
-                transforms.Resize(resized, interpolation),
-                transforms.RandomCrop(size, padding=_CROP_PADDING),
-            ]
-        distort = [
-            transforms.TrivialAugmentWide(interpolation=transforms.InterpolationMode.BILINEAR)
-        ] * self.recipe.trivial_augment
-        # torch resizes bytes in a third of Pillow's time.
-        augment = transforms.Compose(
-            [transforms.PILToTensor(), *crop, transforms.RandomHorizontalFlip(), *distort]
-        )
+            crop = [transforms.Resize(resized, interpolation), transforms.RandomCrop(size, _CROP_PADDING)]
+        # To a tensor first: torch resizes bytes in a third of Pillow's time.
+        steps = [transforms.PILToTensor(), *crop, transforms.RandomHorizontalFlip(0.5 * self.recipe.flip)]
+        if self.recipe.trivial_augment:
+            steps.append(transforms.TrivialAugmentWide(interpolation=transforms.InterpolationMode.BILINEAR))
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
-            return augment(photo)
+            return transforms.Compose(steps)(photo)
 
 
 def _on_every_core(function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[Any]:
-    """`map`, a result a thread at a time. Pillow frees Python's lock; a loader's worker has one thread."""
+    """`map` in threads, which Pillow lets run in parallel, holding one large photo a thread at most."""
     count = torch.get_num_threads()
     with ThreadPoolExecutor(count) as threads:
         for start in range(0, len(items), count):
@@ -141,7 +132,7 @@ class SeededShuffle(Sampler[tuple[int, int]]):
         generator = torch.Generator().manual_seed(derive_seed(self.seed, "order", self.current_epoch))
         order = torch.randperm(self.count, generator=generator).tolist()
         seeds = torch.randint(2**62, (self.count,), generator=generator).tolist()
-        return ((order[place], seeds[place]) for place in self.share)
+        return ((order[index], seeds[index]) for index in self.share)
 
 
 def derive_seed(*parts: object) -> int:
@@ -150,7 +141,7 @@ def derive_seed(*parts: object) -> int:
 
 def make_loader(
     photos: Photos, batch_size: int, device: torch.device, workers: int | None = None, **options: Any
-) -> DataLoader[tuple[Tensor, int]]:
+) -> DataLoader:
     check_count("batch_size", batch_size)
     if workers is None:
         # Where the CPU does the arithmetic too, workers would only compete with it.

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,6 +31,11 @@ def spelling_key(name: str) -> str:
     """Equal for names that differ only in letter case, spacing, invisible codes or an accent's encoding."""
     words = unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split()
     return "".join(filter(str.isprintable, " ".join(words)))
+
+
+def in_class_order(names: Iterable[str]) -> list[str]:
+    """Sorted with numbers by their value, so that folders 0 to 11 are classes 0 to 11."""
+    return sorted(names, key=lambda name: (re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), name), name))
 
 
 def match_classes(labels: set[str], classes: list[str]) -> dict[str, str]:

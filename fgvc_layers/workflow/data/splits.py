@@ -3,151 +3,110 @@
 import hashlib
 import logging
 from collections import Counter, defaultdict
-from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
 from fgvc_layers.workflow.data.datasets import Dataset
-from fgvc_layers.workflow.data.files import report_passed_over
-from fgvc_layers.workflow.data.fingerprints import Fingerprints, check_photos
+from fgvc_layers.workflow.data.duplicates import join_named, number_duplicates
+from fgvc_layers.workflow.data.files import report_skipped
+from fgvc_layers.workflow.data.fingerprints import Fingerprints
 from fgvc_layers.workflow.data.samples import Sample
-from fgvc_layers.workflow.data.twins import number_groups
 
 _log = logging.getLogger(__name__)
 
-HELD_OUT_SHARE = 0.2
-
-
-@dataclass(frozen=True)
-class TrainingData:
-    """A run's photos, all known to be readable.
-
-    Attributes:
-        groups: For each training photo, a number that it shares with those that belong with it.
-        trained_on: The training photos, and those of any run before, for evaluation to leave out.
-        digest: Changes with any photo, label or order, and not with where the folder lies.
-    """
-
-    classes: list[str]
-    train: list[Sample]
-    val: list[Sample]
-    groups: list[int]
-    trained_on: Fingerprints
-    digest: str
-
-    def numbered(self, samples: list[Sample]) -> tuple[list[Path], list[int]]:
-        """The samples' paths, and their classes' numbers."""
-        numbers = {name: number for number, name in enumerate(self.classes)}
-        return [sample.path for sample in samples], [numbers[sample.label] for sample in samples]
+_HELD_OUT_SHARE = 0.2
 
 
 def given_splits(dataset: Dataset) -> tuple[list[Sample], list[Sample]]:
     """The photos to train on; and the "val" split, else the "test" one, else none."""
     splits = dataset.splits
-    train = splits.get("train") or splits.get("all")
-    if not train:
+    if not (train := splits.get("train") or splits.get("all")):
         raise ValueError(
             f"the data has no training photos, only the split {', '.join(splits) or 'of other classes'}"
         )
-    if len(dataset.classes) < 2:
-        raise ValueError(f"training needs two classes or more, and the data has only {train[0].label!r}")
     return train, splits.get("val") or splits.get("test", [])
 
 
-def split_dataset(
-    dataset: Dataset,
+def split_photos(
+    photos: Fingerprints,
+    in_train: int,
+    earlier: Fingerprints,
+    stored: Fingerprints,
     seed: int,
-    earlier: Fingerprints | None = None,
-    resuming: bool = False,
-    show_progress: bool = True,
-) -> TrainingData:
-    """Validate on the data's own split, or else on a seeded fifth of each class, in whole groups.
+    resuming: bool,
+    is_published: bool,
+) -> tuple[Fingerprints, Fingerprints]:
+    """The photos to train on, and those to validate on: the data's own, or else a seeded fifth of each class.
 
     Args:
-        earlier: What the model has been trained on already, none of which is held out.
+        in_train: How many of `photos`, at their start, are the training split.
+        earlier: What the model has been trained on already, none of which is validated on.
+        stored: Those of them that have features, and the names of their groups.
         resuming: `earlier` is this very run's, and so decides the hold-out.
     """
-    given_train, given_val = given_splits(dataset)
-    samples, earlier = given_train + given_val, earlier or Fingerprints.of_digests()
-    photos = check_photos([s.path for s in samples], [s.label for s in samples], earlier, show_progress)
-    numbers = number_groups(photos + earlier, [sample.group for sample in samples])
-    groups, earlier_groups, known = numbers[: len(samples)], numbers[len(samples) :], set(earlier.digests)
-
-    train, val = list(range(len(given_train))), list(range(len(given_train), len(samples)))
-    if twins := [samples[row].path for row in np.compress(np.isin(groups[val], groups[train]), val)]:
+    copies, near = number_duplicates(photos + stored, earlier)
+    groups, earlier_groups = np.split(join_named(near, [*photos.groups, *stored.groups]), [len(photos)])
+    is_given = np.arange(len(photos)) >= in_train
+    _report_conflicts(photos, copies)
+    if leaks := photos.paths[is_given & np.isin(groups, groups[:in_train])].tolist():
         _log.warning(
-            f"{len(twins)} of the {len(val)} validation photos are copies of training photos, their "
-            f"twins or of their groups, such as {twins[0]}; they flatter the score"
+            f"{len(leaks)} of the {is_given.sum()} validation photos duplicate a training photo or share its "
+            f"group, such as {leaks[0]}, so accuracy will read too high"
         )
     # Without this run's own photos, so that a resumed run finds the same.
-    own = set(photos.digests[: len(train)])
-    is_stale = np.isin(groups, np.compress([digest not in own for digest in earlier.digests], earlier_groups))
-    stale = {
-        row for row in val if is_stale[row] and (not dataset.is_published or photos.digests[row] in known)
-    }
-    report_passed_over(
-        [samples[row].path for row in sorted(stale)], "validation photo(s) that the model was trained on"
+    before = ~earlier.among(photos[:in_train])
+    is_stale = (
+        photos.among(earlier[before])
+        if is_published
+        else np.isin(copies[: len(photos)], copies[len(copies) - len(earlier) :][before])
     )
-    val = [row for row in val if row not in stale]
-    if not val:
-        if resuming:
-            held = {row for row in train if photos.digests[row] not in known}
-        else:
-            held = _hold_out(photos.take(train), groups, np.isin(groups[train], earlier_groups), seed)
-        train, val = [row for row in train if row not in held], sorted(held)
+    report_skipped(photos.paths[is_given & is_stale], "validation photo(s) that the model was trained on")
+    is_val = is_given & ~is_stale
+    if not is_val.any() and resuming:
+        is_val = ~is_given & ~photos.among(earlier)
+    elif not is_val.any():
+        is_val[_hold_out(photos, groups[:in_train], set(earlier_groups), seed)] = True
 
-    _name_unvalidated(dataset.classes, photos.take(train), {samples[row].label for row in val})
-    return TrainingData(
-        classes=dataset.classes,
-        train=[samples[row] for row in train],
-        val=[samples[row] for row in val],
-        groups=groups[train].tolist(),
-        trained_on=earlier + photos.take([row for row in train if photos.digests[row] not in known]),
-        digest=digest_of(
-            [[(photos.digests[row], samples[row].label) for row in rows] for rows in (train, val)]
-        ),
-    )
-
-
-def _hold_out(photos: Fingerprints, groups: np.ndarray, is_seen: np.ndarray, seed: int) -> set[int]:
-    """Take whole groups while they bring each of their classes nearer to its share."""
-    members = defaultdict(list)
-    for row in np.flatnonzero(~is_seen).tolist():
-        members[groups[row]].append(row)
-    sizes, taken, held = Counter(photos.labels), Counter[str](), set()
-    # By content, so that the order of the files does not matter.
-    shuffled = sorted(
-        members.values(), key=lambda rows: digest_of((seed, min(photos.digests[i] for i in rows)))
-    )
-
-    def offer(rows: list[int], to_empty_classes: bool) -> None:
-        counts = Counter(photos.labels[row] for row in rows)
-        if to_empty_classes:
-            wanted = any(not taken[label] and sizes[label] > 2 for label in counts)
-        else:
-            wanted = (
-                sum(n * (HELD_OUT_SHARE * sizes[label] - taken[label] - n / 2) for label, n in counts.items())
-                > 0
-            )
-        if wanted and all(2 * (taken[label] + n) <= sizes[label] for label, n in counts.items()):
-            taken.update(counts)
-            held.update(rows)
-
-    for rows in shuffled:
-        offer(rows, to_empty_classes=False)
-    for rows in sorted((rows for rows in shuffled if rows[0] not in held), key=len):
-        offer(rows, to_empty_classes=True)
-    return held
-
-
-def _name_unvalidated(classes: list[str], train: Fingerprints, validated: set[str]) -> None:
-    sizes = Counter(train.labels)
-    if names := [f"{name!r} ({sizes[name]})" for name in classes if name not in validated]:
+    train, val = photos[~is_given & ~is_val], photos[is_val]
+    sizes, validated = Counter(train.labels), set(val.labels)
+    if names := [f"{name!r} ({count})" for name, count in sizes.items() if name not in validated]:
         _log.warning(
             f"{len(names)} class(es) cannot be validated, since their photos are too few, all of one group, "
             f"or all trained on: {', '.join(names[:20])}{', ...' if len(names) > 20 else ''}"
         )
+    return train, val
+
+
+def _hold_out(photos: Fingerprints, groups: np.ndarray, trained_on: set[int], seed: int) -> list[int]:
+    """Take whole groups while they bring their classes nearer to a fifth, and never over half of one."""
+    members = defaultdict(list)
+    for row, group in enumerate(groups):
+        members[group].append(row)
+    # Shuffled by content, so that the order of the files does not matter.
+    offers = [rows for group, rows in members.items() if group not in trained_on]
+    offers.sort(key=lambda rows: digest_of((seed, min(photos.digests[rows]))))
+    sizes, taken, held = Counter(photos.labels[: len(groups)]), Counter[str](), set()
+    # In the second round, a class that has none yet takes its smallest group.
+    for is_second, rows in [
+        *((False, rows) for rows in offers),
+        *((True, rows) for rows in sorted(offers, key=len)),
+    ]:
+        counts = Counter(photos.labels[rows])
+        gain = sum(n * (_HELD_OUT_SHARE * sizes[label] - taken[label] - n / 2) for label, n in counts.items())
+        wanted = any(not taken[label] and sizes[label] > 2 for label in counts) if is_second else gain > 0
+        if wanted and all(2 * (taken[label] + n) <= sizes[label] for label, n in counts.items()):
+            taken.update(counts)
+            held.update(rows)
+    return sorted(held)
+
+
+def _report_conflicts(photos: Fingerprints, copies: np.ndarray) -> None:
+    first: dict[int, int] = {}
+    pairs = ((first.setdefault(number, row), row) for row, number in enumerate(copies[: len(photos)]))
+    if found := [
+        f"{photos.paths[a]} and {photos.paths[b]}" for a, b in pairs if photos.labels[a] != photos.labels[b]
+    ]:
+        _log.warning(f"{len(found)} photo(s) appear under two labels; keep one of {'; '.join(found[:10])}")
 
 
 def digest_of(value: object) -> str:

@@ -2,30 +2,36 @@
 
 import atexit
 import logging
-import math
 import multiprocessing
-import time
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate import PartialState
 from accelerate.utils import broadcast_object_list
-from torch import Tensor, nn
+from torch import nn
 
 from fgvc_layers.layers.checks import check_count
 from fgvc_layers.models import load
 from fgvc_layers.models.classifier import unwrap
 from fgvc_layers.workflow.data.datasets import open_dataset
 from fgvc_layers.workflow.data.files import StrPath
-from fgvc_layers.workflow.data.splits import given_splits, split_dataset
+from fgvc_layers.workflow.data.fingerprints import check_photos
+from fgvc_layers.workflow.data.splits import digest_of, given_splits, split_photos
 from fgvc_layers.workflow.precision import AUTOCAST_DTYPES, choose_attention, resolve_precision
-from fgvc_layers.workflow.train.checkpoint import Metrics, RunFolder, photos_trained_on, unused_folder
-from fgvc_layers.workflow.train.frozen_fit import set_classes, soften
-from fgvc_layers.workflow.train.loop import Loop, Machine
+from fgvc_layers.workflow.train.checkpoint import (
+    Metrics,
+    RunFolder,
+    photos_trained_on,
+    stored_features,
+    unused_folder,
+)
+from fgvc_layers.workflow.train.growing import inherit, set_classes
+from fgvc_layers.workflow.train.machine import Machine
 from fgvc_layers.workflow.train.settings import Settings
+from fgvc_layers.workflow.train.stages import Stages
 
 _log = logging.getLogger(__name__)
 
@@ -39,6 +45,8 @@ def train(
     img_size: int | Sequence[int] | None = None,
     model: nn.Module | None = None,
     init: StrPath | None = None,
+    forget: bool = False,
+    columns: Mapping[str, str] | None = None,
     recipe: str = "default",
     seed: int = 0,
     resume: bool = False,
@@ -50,16 +58,17 @@ def train(
 ) -> list[Metrics]:
     """Train on a folder of photos or a CSV, and return the lines of `metrics.jsonl`. `out` opens with `load`.
 
-    It first fits the classifiers on the frozen backbone, and saves that as epoch 0. The model kept is
-    then the last epoch's, unless that validates clearly worse. It runs on every device that
-    `torchrun` or `accelerate launch` starts it on.
+    It first fits the classifiers on the frozen backbone, as epoch 0, and then fine-tunes. The last
+    line describes the saved model: the last epoch's, unless that validates clearly worse than epoch 0.
+    It runs on every device that `torchrun` or `accelerate launch` starts it on.
 
     Args:
         out: By default a new folder under `runs`.
         method, backbone, img_size: A registered method's name, and its factory's arguments. The
             defaults suit a laptop; a named recipe has its own method, and that factory's defaults.
         model: A built model to train, in place, instead.
-        init: A saved model to go on from. It keeps what it knows of the classes whose names match.
+        init: A saved model to go on from. It keeps the classes that the data lack, unless told to `forget`.
+        columns: The table's own names for "path", "label", "group" and "split".
         recipe: "default", or one that a method registered, such as "pmg_paper" and "transifc_paper".
         resume: Go on with the run in `out`, under the defaults that it began with; or start it.
         compile: Compile and graph the steps; see `TrainStep`.
@@ -78,123 +87,74 @@ def train(
     state = PartialState(cpu=not torch.accelerator.is_available())  # or CPU processes would each train alone
     if state.num_processes > 1:
         atexit.register(state.destroy_process_group)  # not sooner: the caller may train again
-    is_main = state.is_main_process
     folder = RunFolder(unused_folder(Path(data)) if out is None else Path(out))
+    recorded = broadcast_object_list([folder.settings_to_resume(resume) if state.is_main_process else None])[
+        0
+    ]
+    precision = resolve_precision(precision, state.device)
+    if recorded.get("precision", precision) != precision:
+        _log.warning("the run keeps the precision that it began with, %r", precision := recorded["precision"])
+    machine = Machine(state, precision, compile, grad_checkpointing, workers)
+    say = _log.info if state.is_main_process else _log.debug
 
-    def from_main(read: Any) -> Any:
-        """Only the main process touches the folders, so the machines need not share a disk."""
-        return broadcast_object_list([read() if is_main else None])[0]
-
-    recorded = from_main(lambda: folder.settings_to_resume(resume))
     start = unwrap(model) if model is not None else load(init) if init and not recorded else None
     named = {"backbone": backbone, "img_size": img_size}
     settings |= {key: value for key, value in named.items() if value is not None}
     chosen = Settings(method, recipe, settings, start, recorded)
-    kept, precision = recorded.get("precision"), resolve_precision(precision, state.device)
-    if kept not in (None, precision):
-        _log.warning("the run keeps the precision that it began with, %r", kept)
-    machine = Machine(state, AUTOCAST_DTYPES[kept or precision], compile, grad_checkpointing, workers)
-
-    dataset = open_dataset(data, recorded.get("classes"))
-    given_splits(dataset)
-    built, plan = chosen.build(dataset.classes, seed)
-    if model is not None and built is not start:
+    dataset = open_dataset(data, recorded.get("classes"), columns)
+    given_train, given_val = given_splits(dataset)
+    net, plan = chosen.build(len(dataset.classes), seed)
+    if model is not None and net is not start:
         raise ValueError(f"a built model has its arguments already, got {chosen.model_args}; leave them out")
-    is_supplied, model = model is not None, built
-    is_new = set_classes(model, dataset.classes)
-    model.pretrained_cfg.update(crop_pct=plan.crop_pct, crop_mode=plan.crop_mode)
-    model.to(state.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    if not is_supplied:
-        choose_attention(model, machine.autocast_dtype)
-    checkpoint = from_main(folder.read_checkpoint) if recorded else None
-    fits_first = checkpoint is None and (plan.frozen_fit or plan.epochs == 0)
-    if is_main:
-        name, (_, height, width) = model.factory_args["backbone"], model.input_size
-        _log.info(
-            f"{chosen.method} on {name} at {height} x {width} px, on {state.device}, into {folder.path}"
+    net.pretrained_cfg.update(crop_pct=plan.crop_pct, crop_mode=plan.crop_mode)
+    net.to(state.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    if model is None:
+        choose_attention(net, AUTOCAST_DTYPES[precision])
+    name, (_, height, width) = net.factory_args["backbone"], net.input_size
+    say(f"{chosen.method} on {name} at {height} x {width} px, on {state.device}, into {folder.path}")
+
+    source = start.folder if start and not recorded else None
+    earlier = machine.from_main(photos_trained_on, folder.path if recorded else source)
+    *stored, is_tuned = machine.from_main(stored_features, source, net)
+    photos = check_photos(given_train + given_val, earlier, state.is_main_process)
+    before = [] if recorded else net.pretrained_cfg.get("label_names") or []
+    inherited = inherit(before, photos[: len(given_train)], earlier, stored, forget)
+    if len(classes := recorded.get("classes", inherited.classes)) < 2:
+        raise ValueError(f"training needs two classes or more, and the data has only {classes[0]!r}")
+    set_classes(net, classes)
+    say(f"{len(classes)} classes: {', '.join(classes[:5])}{', ...' * (len(classes) > 5)}")
+    if inherited.lacking and plan.epochs:
+        plan = replace(plan, epochs=0)
+        _log.warning(
+            f"stopping at the frozen fit: fine-tuning would erase {len(inherited.lacking)} class(es) whose "
+            f"earlier photos the data lack, such as {inherited.lacking[0]!r}; add those photos, or pass --forget"
         )
 
-    source = folder.path if recorded else start.folder if start else None
-    earlier = from_main(lambda: photos_trained_on(source))
-    photos = split_dataset(dataset, seed, earlier, resuming=bool(recorded), show_progress=is_main)
-    facts = {"seed": seed, "precision": kept or precision, "processes": state.num_processes}
-    record = chosen.record(model, plan, **facts, classes=photos.classes, photos=photos.digest)
+    fits_first = not recorded and (plan.frozen_fit or plan.epochs == 0)
+    if fits_first:
+        machine.learn_statistics(net, photos[: len(given_train)])
+    if fits_first or not (recorded or given_val):  # the hold-out finds near-duplicates by their features
+        photos = machine.feature_taker(net, photos, "taking features")()
+    training, held = split_photos(
+        photos, len(given_train), earlier, inherited.train, seed, bool(recorded), dataset.is_published
+    )
+    digest = digest_of([list(zip(side.digests, side.labels, strict=True)) for side in (training, held)])
+    facts = {"seed": seed, "precision": precision, "processes": state.num_processes}
+    record = chosen.record(net, plan, **facts, classes=classes, photos=digest)
 
-    with closing(folder), _frozen(model.backbone if plan.backbone_lr == 0 else nn.Identity()):
-        loop = Loop(model, photos, plan, seed, machine)
-        if is_main:
-            folder.claim(record, photos.trained_on, resuming=bool(recorded))
-            sizes = f"{len(photos.train)} photos to train on, {len(photos.val)} held out"
-            _log.info(f"{len(photos.classes)} classes, {sizes}")
-        first = checkpoint.start if checkpoint else None
-        if checkpoint:
-            loop.restore(checkpoint)
-        del checkpoint
-        metrics = _run_epochs(loop, folder if is_main else None, first, is_new if fits_first else None)
-        if metrics[-1].get("kept_epoch") == 0 and plan.epochs:
-            model.load_state_dict(from_main(folder.read_frozen_fit))
-        state.wait_for_everyone()
-    model.folder = folder.path.resolve()
-    return metrics
-
-
-def _run_epochs(
-    loop: Loop, folder: RunFolder | None, first: Metrics | None, to_fit: Tensor | None
-) -> list[Metrics]:
-    """Run what is left. `first` is epoch 0's line, and `to_fit` marks the classes if that is yet to come."""
-
-    def finish(line: Metrics, began: float) -> None:
-        if folder is None:
-            return
-        folder.write_checkpoint(loop.checkpoint(first))
-        folder.publish(loop.model, loop.metrics or [line])
-        _log.info("%s (%.0f s)", _describe(line, loop.recipe.epochs), time.perf_counter() - began)
-        if first and line["epoch"] > line["kept_epoch"]:
-            advice = "; try a lower backbone_lr" if line["epoch"] == loop.recipe.epochs else " for now"
-            _log.warning(f"that is below epoch 0's {first['val_top1']:.1f}%, so epoch 0 stays saved{advice}")
-
-    if to_fit is not None:
-        began = time.perf_counter()
-        first = loop.fit_frozen(to_fit) | {"kept_epoch": 0}
-        if folder and loop.recipe.epochs:
-            folder.write_frozen_fit(loop.model)
-        if loop.recipe.epochs and loop.recipe.backbone_lr and to_fit.all():
-            soften(loop.model)
-        finish(first, began)
-    elif folder and (lines := loop.metrics or ([first] if first else [])):
-        folder.publish(loop.model, lines)  # the run may have died between the two writes
-    while len(loop.metrics) < loop.recipe.epochs:
-        began = time.perf_counter()
-        line = loop.run_epoch()
-        line["kept_epoch"] = (
-            0 if first and _has_collapsed(line, first, len(loop.photos.val)) else line["epoch"]
-        )
-        loop.metrics.append(line)
-        finish(line, began)
-    return loop.metrics or [first or {}]
-
-
-def _has_collapsed(line: Metrics, first: Metrics, photos: int) -> bool:
-    """Whether top-1 is more than a standard error below epoch 0's. Picking the best would flatter it."""
-    if not photos:
-        return False
-    before = first["val_top1"]
-    return line["val_top1"] < before - math.sqrt(before * (100 - before) / photos)
-
-
-def _describe(line: Metrics, epochs: int) -> str:
-    text = f"epoch {line['epoch']}/{epochs}: loss {line['train_loss']:.3f}"
-    if line["val_top1"] is None:
-        return f"{text}, not validated"
-    return f"{text}, held-out top-1 {line['val_top1']:.1f}%, mean per class {line['val_mean_per_class']:.1f}%"
-
-
-@contextmanager
-def _frozen(module: nn.Module) -> Iterator[None]:
-    trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
-    module.requires_grad_(False)
+    stages = Stages(net, training, held, plan, seed, machine, folder, doubts_val=not given_val)
     try:
-        yield
+        if state.is_main_process:
+            folder.claim(
+                record,
+                earlier[~earlier.among(training)] + replace(training, features=training.features[:, :0]),
+                bool(recorded),
+            )
+        say(f"{len(training)} photos to train on, {len(held)} held out")
+        if fits_first:
+            stages.fit_frozen(inherited, is_tuned)
+        lines = stages.fine_tune(resuming=bool(recorded))
     finally:
-        for parameter in trainable:
-            parameter.requires_grad_(True)
+        folder.lock.release()
+    net.folder = folder.path.resolve()
+    return lines

@@ -11,6 +11,7 @@ from fgvc_layers.layers.checks import check_choice
 from fgvc_layers.models import METHODS, Backbone, Classifier
 from fgvc_layers.models.registry import fit_positions, method_of, restore_config
 from fgvc_layers.models.saving import check_rebuilds, rebuild
+from fgvc_layers.training import TrainStep
 from fgvc_layers.training.recipes import (
     DEFAULT_SETTINGS,
     RECIPE_FIELDS,
@@ -37,7 +38,7 @@ def _flat(recipe: Recipe) -> dict[str, Any]:
 
 
 class Settings:
-    """What a run is to be: the user's word, then the recipe, then the defaults.
+    """What a run is to be: the user's settings, then the recipe, then the defaults.
 
     Args:
         given: Fields of `Recipe`, mixed with arguments of the method's factory.
@@ -79,18 +80,20 @@ class Settings:
         chosen, of_recipe = given if start else defaults | given, _flat(self.recipe)
         self.model_args = {key: value for key, value in chosen.items() if key not in of_recipe}
 
-    def build(self, classes: list[str], seed: int) -> tuple[Classifier, Recipe]:
+    def build(self, num_classes: int, seed: int) -> tuple[Classifier, Recipe]:
         """The model, whose classifiers may yet be for other classes, and the recipe as resolved for it."""
         if "num_classes" in self.given:
             raise ValueError("num_classes is no setting; the data decides it")
         torch.manual_seed(derive_seed(seed, "weights"))
         try:
-            model = self._fresh(len(classes)) if self.start is None else self._changed(self.start)
+            model = self._fresh(num_classes) if self.start is None else self._changed(self.start)
         except TypeError as error:
             if not (unknown := re.search(r"unexpected keyword argument ('\w+')", str(error))):
                 raise
             raise ValueError(f"{self.method} has no setting {unknown[1]}; it has {self._names()}") from error
-        check_rebuilds(model)  # now, and not when the first epoch is saved
+        # What would otherwise fail only after the features have been taken.
+        check_rebuilds(model)
+        TrainStep(model, torch.optim.SGD(model.parameters()), **self.recipe.loss_options)
         return model, self.recipe.resolved_for(model)
 
     def _names(self) -> str:

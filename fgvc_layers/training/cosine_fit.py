@@ -1,0 +1,160 @@
+"""The frozen fit: a linear probe in closed form, which holds from one photo a class upward.
+
+Whiten the features by their covariance within classes, and score each class by the cosine to its
+mean. Without the division by the photo's own norm, which changes no ranking, that is a linear
+layer. With it, the best cosine says how like any class a photo is.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_SHRINKAGE = 0.5  # times the mean variance within classes, added to every variance
+_FOLDS = 5
+_ELEMENTS_AT_ONCE = 2**22
+# The calibrated scale of the logits is near 10 n^(2/3), for n photos a class; cross-validation refines it.
+_USUAL_SCALE, _GROWTH, _PULL = 10.0, 2 / 3, 4.0
+
+
+class CosineFit(NamedTuple):
+    """One classifier. Its whitening is the matrix I - factor' factor, whose rank is at most the photos'."""
+
+    centre: Tensor
+    factor: Tensor
+    weight: Tensor
+
+    def logits(self, x: Tensor) -> Tensor:
+        return (x - self.centre) @ self.weight.T
+
+    def whitened_norms(self, x: Tensor) -> Tensor:
+        x = x - self.centre
+        return (x.square().sum(1) - (x @ self.factor.T).square().sum(1)).clamp(min=1e-20).sqrt()
+
+
+def fit_cosine(x: Tensor, labels: Tensor, rows: Tensor, classes: int, centred: bool = True) -> CosineFit:
+    """Fit on the given rows of features (N, D). A class with no row gets zero weights."""
+    width, counts = x.shape[1], labels[rows].bincount(minlength=classes)[:, None]
+    chunks, means = rows.split(max(_ELEMENTS_AT_ONCE // width, 2 * width)), x.new_zeros(classes, width)
+    for chunk in chunks:
+        means.index_add_(0, labels[chunk], x[chunk] / counts[labels[chunk]])
+    centre = means.sum(0) / counts.count_nonzero() * centred
+    offsets = (means - centre) * (counts > 0)
+
+    root = x.new_zeros(0, width)  # root' root is the scatter within classes
+    for chunk in chunks:
+        root = torch.cat([root, x[chunk] - means[labels[chunk]]])
+        root = torch.linalg.qr(root, mode="r").R if len(root) > width else root
+    # The second term serves classes of one photo each, or of copies, which have no variance to measure.
+    ridge = _SHRINKAGE * root.square().sum() / width + 1e-3 * len(rows) * offsets.square().mean() + 1e-20
+    gram = root @ root.T
+    gram.diagonal().add_(ridge)
+    factor = torch.linalg.solve_triangular(torch.linalg.cholesky(gram), root, upper=False)  # by Woodbury
+
+    weight = offsets - offsets @ factor.T @ factor
+    return CosineFit(
+        centre, factor, weight * (weight * offsets).sum(1, keepdim=True).clamp(min=1e-20).rsqrt()
+    )
+
+
+class CrossValidated:
+    """A `CosineFit` on each of several features of the same photos, and what each fold makes of the rest.
+
+    Args:
+        groups: Photos with one number stay in one fold.
+        weigh: Give each fit the weight that it earns, and not an equal one.
+        centred: Take cosines from the mean of the class means, and not from the origin.
+        balance: Take all classes to be equally likely, and not as frequent as they are in `labels`.
+
+    Attributes:
+        scales: What to multiply each fit's logits by, so that their sum is calibrated.
+        prior: What to add to that sum.
+    """
+
+    def __init__(
+        self,
+        features: Sequence[Tensor],
+        labels: Tensor,
+        groups: Tensor,
+        classes: int,
+        balance: bool,
+        weigh: bool = True,
+        centred: bool = True,
+    ) -> None:
+        self.features, self.labels, counts = features, labels, labels.bincount(minlength=classes)
+        every = torch.arange(len(labels))
+        self.fits = [fit_cosine(x, labels, every, classes, centred) for x in features]
+        self._folds = [
+            (held, [fit_cosine(x, labels, rest, classes, centred) for x in features])
+            for held, rest in _stratified_folds(labels, groups)
+        ]
+        self.prior = (counts.clamp(min=1) / counts.max()).log() * (not balance)
+        sizes = [_rms_distance(x, fit.centre) for x, fit in zip(features, self.fits, strict=True)]
+        groups_a_class = torch.stack([labels, groups]).unique(dim=1)[0].unique(return_counts=True)[1]
+        shots = float(groups_a_class.log().mean().exp())
+        self.scales = _USUAL_SCALE * shots**_GROWTH / torch.stack(sizes) / len(features)
+        if self._folds:
+            step = 1 + len(labels) * classes // _ELEMENTS_AT_ONCE
+            logits = torch.cat(
+                [_logits(fits, [x[held[::step]] for x in features]) for held, fits in self._folds], 1
+            )
+            # A fold has fewer photos than the whole, and so needs a lower scale.
+            logits *= self.scales[:, None, None] * (1 - 1 / min(max(shots, 2), _FOLDS)) ** _GROWTH
+            targets = labels[torch.cat([held[::step] for held, _ in self._folds])]
+            self.scales *= calibrate(logits if weigh else logits.sum(0)[None], targets, balance, self.prior)
+
+    def logits(self, inputs: Sequence[Tensor], fits: Sequence[CosineFit] = ()) -> Tensor:
+        return torch.einsum("h,hnc->nc", self.scales, _logits(fits or self.fits, inputs)) + self.prior
+
+    def out_of_fold(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Batches of (rows, logits, best cosines), each from the fits that never saw those rows."""
+        for held, fits in self._folds:
+            for rows in held.split(max(_ELEMENTS_AT_ONCE // len(self.prior), 1)):
+                inputs = [x[rows] for x in self.features]
+                yield rows, self.logits(inputs, fits), best_cosine(fits, self.scales, inputs)
+
+
+def best_cosine(fits: Sequence[CosineFit], scales: Tensor, inputs: Sequence[Tensor]) -> Tensor:
+    """Each photo's whitened cosine to the nearest class mean, with the fits weighed by their `scales`."""
+    norms = torch.stack([fit.whitened_norms(x) for fit, x in zip(fits, inputs, strict=True)])
+    return torch.einsum("h,hnc->nc", scales, _logits(fits, inputs)).amax(1) / (scales @ norms)
+
+
+def _logits(fits: Sequence[CosineFit], inputs: Sequence[Tensor]) -> Tensor:
+    return torch.stack([fit.logits(x) for fit, x in zip(fits, inputs, strict=True)])
+
+
+def _rms_distance(x: Tensor, centre: Tensor) -> Tensor:
+    variance, mean = torch.var_mean(x, 0, correction=0)
+    return (variance + (mean - centre).square()).sum().sqrt().clamp(min=1e-10)
+
+
+def _stratified_folds(labels: Tensor, groups: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """Stratified group k-fold: (validation, training) rows. A class of one group is never validated."""
+    numbers = groups.unique(return_inverse=True)[1]
+    label_of = labels.new_zeros(int(numbers.max()) + 1).scatter_reduce(0, numbers, labels, "amax")
+    folds = label_of.argsort(stable=True).argsort()[numbers] % _FOLDS
+    pairs = [((folds == fold).nonzero()[:, 0], (folds != fold).nonzero()[:, 0]) for fold in range(_FOLDS)]
+    pairs = [(held[torch.isin(labels[held], labels[rest])], rest) for held, rest in pairs]
+    return [(held, rest) for held, rest in pairs if len(held)]
+
+
+@torch.enable_grad()
+def calibrate(logits: Tensor, labels: Tensor, balance: bool, prior: Tensor | float = 0.0) -> Tensor:
+    """The factors (H,), near 1, for logits (H, N, classes) under whose sum the labels are likeliest."""
+    weights = 1 / labels.bincount(minlength=logits.shape[2]).clamp(min=1) if balance else None
+    change = torch.zeros(len(logits), requires_grad=True)
+    optimizer = torch.optim.LBFGS([change], max_iter=40, line_search_fn="strong_wolfe")
+
+    def objective() -> Tensor:
+        optimizer.zero_grad()
+        loss = F.cross_entropy(torch.einsum("h,hnc->nc", change.exp(), logits) + prior, labels, weights)
+        # The pull towards 1 steadies the factors on few photos, and bounds them where none is mistaken.
+        value = loss + _PULL * change.square().mean() / len(labels)
+        value.backward()
+        return value
+
+    optimizer.step(objective)
+    return change.detach().exp()

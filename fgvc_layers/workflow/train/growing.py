@@ -1,0 +1,79 @@
+"""Starting from an earlier model: which of its classes and photos a new run inherits."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from fgvc_layers.models import Classifier
+from fgvc_layers.workflow.data.duplicates import number_duplicates
+from fgvc_layers.workflow.data.fingerprints import Fingerprints
+from fgvc_layers.workflow.data.samples import in_class_order, match_classes
+
+_ASSUMED_PHOTOS = 3  # of each class, where a model does not record its photos' labels
+
+
+@dataclass(frozen=True)
+class Inheritance:
+    """What the new data lack of what the model knows.
+
+    Attributes:
+        classes: The new data's and the earlier ones together.
+        train, val: The earlier photos that are not in the new data, with their stored features.
+        lacking: Classes with most of their photos absent, which fine-tuning would erase.
+        kept: Those of them with no stored features either, whose weights must stay as they are.
+    """
+
+    classes: list[str]
+    train: Fingerprints
+    val: Fingerprints
+    lacking: list[str]
+    kept: list[str]
+
+
+def inherit(
+    before: list[str], photos: Fingerprints, earlier: Fingerprints, stored: list[Fingerprints], forget: bool
+) -> Inheritance:
+    """For a model of the classes `before`, trained on `earlier`, with `stored` features, and new `photos`."""
+    counts = Counter(photos.labels)
+    as_new = match_classes(set(before), list(counts))
+    names = [as_new.get(name, name) for name in before]
+
+    def absent(table: Fingerprints) -> Fingerprints:
+        """Its photos that the new data lack under any label, with today's spelling of their classes."""
+        if not len(table):
+            return table
+        copies, spelled = number_duplicates(photos, table)[0], match_classes(set(table.labels), names)
+        table = replace(table, labels=np.array([spelled.get(label, "") for label in table.labels], object))
+        return table[~np.isin(copies[len(photos) :], copies[: len(photos)])]
+
+    gone = absent(earlier)
+    recorded = set(match_classes(set(earlier.labels), names).values())
+    assumed = _ASSUMED_PHOTOS if len(gone) or not len(earlier) else 0
+    missing = Counter(gone.labels) + Counter(dict.fromkeys(set(names) - recorded, assumed))
+    # A class whose photos have all been given other labels is no class any more.
+    classes = {*counts, *(name for name in names if missing[name] and not forget)}
+    train, val = (
+        table[np.array([x in classes for x in table.labels], bool)] for table in map(absent, stored)
+    )
+    lacking = [name for name in names if name in classes and missing[name] > counts[name]]
+    with_features = set(train.labels)
+    return Inheritance(
+        in_class_order(classes), train, val, lacking, [n for n in lacking if n not in with_features]
+    )
+
+
+def set_classes(model: Classifier, classes: list[str]) -> None:
+    """Give the model `classes`, keeping its weights for those that it has."""
+    before = list(model.pretrained_cfg.get("label_names") or [])
+    numbers, matches = {name: i for i, name in enumerate(before)}, match_classes(set(classes), before)
+    if model.num_classes != len(classes) or before not in ([], classes):
+        old, rows = (
+            model.classifiers(),
+            {i: numbers[matches[n]] for i, n in enumerate(classes) if n in matches},
+        )
+        model.reset_classifier(len(classes))
+        for name, layer in model.classifiers().items() if rows else ():
+            for new, kept in zip(layer.parameters(), old[name].parameters(), strict=True):
+                new.data[list(rows)] = kept.data[list(rows.values())]
+    model.pretrained_cfg["label_names"] = list(classes)
