@@ -90,10 +90,11 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 def _backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
     x, weight, bias, *saved = ctx.saved_tensors
     if torch.is_grad_enabled():  # a second derivative is coming, which only plain operations have
-        moments = [None if ctx.batch_statistics else moment.to(weight.dtype) for moment in saved[-2:]]
+        mean, variance = (None if ctx.batch_statistics else moment.to(weight.dtype) for moment in saved[-2:])
 
-        def plain(x: Tensor, *affine: Tensor) -> Tensor:
-            return F.batch_norm(x.mT, *moments, *affine, ctx.batch_statistics, 0, ctx.eps).max(2)[0].relu()
+        def plain(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+            normalised = F.batch_norm(x.mT, mean, variance, weight, bias, ctx.batch_statistics, 0, ctx.eps)
+            return normalised.max(2).values.relu()
 
         return *torch.func.vjp(plain, x, weight, bias)[1](grad), None, None, None
     return *norm_relu_max_backward(x, grad, weight, *saved, ctx.eps, ctx.batch_statistics), None, None, None
@@ -143,11 +144,8 @@ def _pool_kernel(
     winner = tl.min(tl.where(best == tl.max(best, 0)[None, :], best_n, 0x7FFFFFFF), 0).to(tl.int64)
     slot, valid = b * channels + c, c < channels
     tl.store(index + slot, winner, mask=valid)
-    tl.store(
-        extreme + slot,
-        tl.load(sample + winner * stride_n + c * stride_c, mask=valid).to(tl.float32),
-        mask=valid,
-    )
+    value = tl.load(sample + winner * stride_n + c * stride_c, mask=valid)
+    tl.store(extreme + slot, value.to(tl.float32), mask=valid)
     if MOMENTS:
         merged = tl.sum(mean * seen, 0) / count
         offset = mean - merged[None, :]

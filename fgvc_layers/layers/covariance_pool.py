@@ -41,9 +41,7 @@ class CovariancePool(nn.Module):
         check_choice("normalization", normalization, ("sqrt", "bilinear"))
         self.normalization, self.steps = normalization, check_count("steps", steps)
         if steps > _MOST_STEPS:
-            raise ValueError(
-                f"steps must be at most {_MOST_STEPS}, or rounding errors grow, got {steps}; 10 is enough"
-            )
+            raise ValueError(f"steps must be at most {_MOST_STEPS}, got {steps}; more add rounding error")
         self.num_prefix_tokens, self.input_fmt = check_layout(num_prefix_tokens, input_fmt)
         self.in_channels = check_count("in_channels", in_channels)
         self.project = nn.Linear(in_channels, check_count("dim", dim), bias=False)

@@ -109,9 +109,10 @@ def select_tokens(
     kept = tokens.gather(1, indices[:, :, None].expand(-1, -1, channels))
     if mask is not None:
         kept = kept.where(mask.gather(1, indices)[:, :, None], 0)
-    # Otherwise a NaN in a token that was not kept would go unnoticed.
-    one_or_nan = torch.where((scores < torch.inf).all(1), 1.0, torch.nan)
-    return Selection(kept.mul_(one_or_nan[:, None, None].to(kept.dtype)), indices, scores)
+    # Multiply by NaN where a score is NaN or inf, or a bad token that was not kept would go unnoticed.
+    highest = scores.amax(1).clamp(min=1).view(-1, 1, 1)
+    one_or_nan = (highest / highest).to(kept.dtype)
+    return Selection(kept.mul_(one_or_nan), indices, scores)
 
 
 def discrimination_scores(tokens: Tensor, similarity: str = "cosine", mask: Tensor | None = None) -> Tensor:
@@ -131,13 +132,14 @@ def discrimination_scores(tokens: Tensor, similarity: str = "cosine", mask: Tens
         weights = tokens.new_ones(tokens.shape[:2], dtype=dtype) / tokens.shape[1]
     else:
         tokens, weights = tokens.where(mask[:, :, None], 0), F.normalize(mask.to(dtype), p=1)
-    groups = [(tokens, weights)]
-    if is_eager_cpu(tokens) and tokens.numel() > 4 * _GROUP_ELEMENTS:
-        # A few samples at a time: a CPU takes longer to allocate a temporary over 32 MB than to fill it.
-        size = max(_GROUP_ELEMENTS // tokens[0].numel(), 1)
-        groups = list(zip(tokens.split(size), weights.split(size), strict=True))
     with without_autocast(tokens):
-        scores = torch.cat([SCORERS[similarity](x.to(dtype), w) for x, w in groups])
+        if is_eager_cpu(tokens) and tokens.numel() > 4 * _GROUP_ELEMENTS:
+            # A few samples at a time: a CPU takes longer to allocate a temporary over 32 MB than to fill it.
+            size = max(_GROUP_ELEMENTS // tokens[0].numel(), 1)
+            groups = zip(tokens.split(size), weights.split(size), strict=True)
+            scores = torch.cat([SCORERS[similarity](x.to(dtype), w) for x, w in groups])
+        else:
+            scores = SCORERS[similarity](tokens.to(dtype), weights)
     return scores if mask is None else scores.where(mask, -torch.inf)
 
 
@@ -146,13 +148,14 @@ def _cosine(x: Tensor, weights: Tensor) -> Tensor:
     norms = vector_norm(x, dim=2)
     # 0 for a zero token, and NaN for a norm that overflowed.
     inverse_norms = norms / norms.square().clamp(min=torch.finfo(x.dtype).tiny)
-    mean_unit = (weights * inverse_norms)[:, None] @ x
-    return -(mean_unit @ x.mT)[:, 0] * inverse_norms
+    mean_unit = (weights * inverse_norms).unsqueeze(1).bmm(x)
+    return -mean_unit.bmm(x.mT).squeeze(1) * inverse_norms
 
 
 def _distance(x: Tensor, weights: Tensor) -> Tensor:
     """The mean of |x_i - x_j|^2 over j is the squared distance to the mean token, plus the variance."""
-    squares = vector_norm(x - weights[:, None] @ x, dim=2).square()
+    mean = x.sum(1, keepdim=True) * weights.amax(1).view(-1, 1, 1)  # padding is zeros, and adds nothing
+    squares = vector_norm(x - mean, dim=2).square()
     return squares + (weights * squares).sum(1, keepdim=True)
 
 

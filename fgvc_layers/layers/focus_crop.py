@@ -78,9 +78,8 @@ def _crop_and_resize(images: Tensor, boxes: Tensor, size: tuple[int, int]) -> Te
 
 def _coordinates(start: Tensor, end: Tensor, count: int, pixels: int) -> Tensor:
     """`grid_sample`'s coordinates, from -1 to 1, kept within the outer pixels' centres."""
-    return (2 * (start + (end - start) * _cell_centres(count, start)) - 1).clamp(
-        1 / pixels - 1, 1 - 1 / pixels
-    )
+    positions = start + (end - start) * _cell_centres(count, start)
+    return (2 * positions - 1).clamp(1 / pixels - 1, 1 - 1 / pixels)
 
 
 def _cell_centres(count: int, like: Tensor) -> Tensor:

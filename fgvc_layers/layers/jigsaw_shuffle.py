@@ -121,7 +121,9 @@ def _gather_strips(
     # The index of each strip of the top left tile, plus the offset of the tile to read.
     first = torch.arange(strips.shape[0], device=planes.device).view(*planes.shape[:2], rows, height, columns)
     sources = first[:, :, :1, :, :1] + (tile // columns * height * columns + tile % columns)
-    moved = strips.index_select(0, sources.flatten()).view(tiled.shape)
+    # `index_select` is the faster in eager mode, but compiles to a loop that divides each index.
+    moved = strips[sources] if torch.compiler.is_compiling() else strips.index_select(0, sources.flatten())
+    moved = moved.reshape(tiled.shape)
     if tiled.shape == planes.shape:
         return moved
     bordered = moved.new_empty(planes.shape).copy_(planes)
