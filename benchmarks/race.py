@@ -74,7 +74,7 @@ class _GoalReachedError(Exception):
 def run_ours(data, seed, settings, goal):
     """Train until a saved epoch reaches `goal`, or to the end."""
     with tempfile.TemporaryDirectory() as folder:
-        start, found, log = time.perf_counter(), {}, logging.getLogger("fgvc_layers.workflow.train.run")
+        start, found, log = time.perf_counter(), {}, logging.getLogger("fgvc_layers.workflow.train.stages")
 
         def watch(_):
             """`train` logs a line once it has saved an epoch."""

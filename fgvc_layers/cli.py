@@ -35,19 +35,17 @@ app = Typer(
     pretty_exceptions_enable=False,
 )
 
-Data = Annotated[
-    Path, Argument(help="Class folders, a CSV, or CUB-200-2011, NABirds, Stanford Cars or FGVC-Aircraft.")
-]
+Data = Annotated[Path, Argument(help="Class folders, a CSV, or a published set such as CUB-200-2011.")]
 Model = Annotated[Path, Argument(metavar="DIR", help="A run or a saved model.")]
 PhotoList = Annotated[list[Path], Argument(help="Photos, or folders of them.")]
 BatchSize = Annotated[int | None, Option(help="Photos at a time. [default: by device]")]
 Precision = Annotated[str, Option(help="bf16, fp16 or no; auto suits the hardware.")]
-Compile = Annotated[
-    bool, Option("--compile", help="Compile the model's blocks, and replay steps as CUDA graphs.")
-]
+Compile = Annotated[bool, Option("--compile", help="Compile the model's blocks, and use CUDA graphs.")]
 Json = Annotated[bool, Option("--json", help="Print JSON, an object a line.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the output file if it exists.")]
 Columns = Annotated[str, Option(help="A table's own headers, as path=file_name,label=species,group=site.")]
+_SET_HELP = "A recipe field or factory argument, such as k=20. Repeatable."
+Settings = Annotated[list[str] | None, Option("--set", metavar="NAME=VALUE", help=_SET_HELP)]
 Csv = Annotated[Path | None, Option(help="Write a row for each photo into this file.")]
 
 
@@ -90,33 +88,20 @@ def train(
     out: Annotated[Path | None, Option(help="A folder for the run. [default: a new one under runs]")] = None,
     method: Annotated[str | None, Option(help=f"{', '.join(METHODS)}. [default: the recipe's]")] = None,
     backbone: Annotated[str | None, Option(help="A timm model name. [default: the recipe's]")] = None,
-    img_size: Annotated[
-        int | None, Option(help="The input's side, in pixels. [default: the recipe's]")
-    ] = None,
+    img_size: Annotated[int | None, Option(help="In pixels. [default: the recipe's]")] = None,
     init: Annotated[Path | None, Option(metavar="RUN", help="Start from this saved model.")] = None,
     forget: Annotated[bool, Option("--forget", help="Drop RUN's classes that the data lack.")] = False,
     columns: Columns = "",
     recipe: Annotated[str, Option(help=f"{', '.join(['default', *recipe_owners()])}.")] = "default",
-    epochs: Annotated[
-        int | None, Option(help="0 stops after the frozen fit. [default: the recipe's]")
-    ] = None,
+    epochs: Annotated[int | None, Option(help="0 stops at the frozen fit. [default: the recipe's]")] = None,
     batch_size: Annotated[int | None, Option(help="For each device. [default: the recipe's]")] = None,
     seed: Annotated[int, Option(help="Decides the new weights, the order, the crops and any hold-out.")] = 0,
     resume: Annotated[bool, Option("--resume", help="Go on with the run in --out.")] = False,
     compile: Compile = False,
     precision: Precision = "auto",
-    grad_checkpointing: Annotated[
-        bool, Option("--grad-checkpointing", help="Trade time for memory.")
-    ] = False,
+    grad_checkpointing: Annotated[bool, Option("--grad-checkpointing", help="Saves memory.")] = False,
     workers: Annotated[int | None, Option(help="Processes that decode photos. [default: by device]")] = None,
-    settings: Annotated[
-        list[str] | None,
-        Option(
-            "--set",
-            metavar="NAME=VALUE",
-            help="A recipe field or factory argument, such as k=20. Repeatable.",
-        ),
-    ] = None,
+    settings: Settings = None,
 ) -> None:
     """Train a model on a folder of photos, or on a CSV of them."""
     options = {name: value for name, value in locals().items() if value is not None}
@@ -173,16 +158,13 @@ def evaluate(
     _say(f"{result.photos} photos ({result.split}) in {result.groups} groups")
     titles = {"top1": "top-1", "top5": "top-5", "mean_per_class": "mean per class"}
     for key, interval in result.intervals.items():
-        _say(
-            f"{titles.get(key, f'{key} head'):<17} {with_interval((result.heads | vars(result))[key], *interval)}"
-        )
+        value = (result.heads | vars(result))[key]
+        _say(f"{titles.get(key, f'{key} head'):<17} {with_interval(value, *interval)}")
     _say(f"mean precision {result.precision:.1f}%, mean F1 {result.f1:.1f}%")
     _say("photos  recall   interval  precision      F1  class, the worst first")
     for name, row in sorted(result.classes.items(), key=lambda item: item[1]["recall"]):
-        _say(
-            "{photos:6}{recall:7.1f}% {low:3.0f} to {high:3.0f}{precision:10.1f}%{f1:7.1f}%  ".format(**row)
-            + name
-        )
+        figures = "{photos:6}{recall:7.1f}% {low:3.0f} to {high:3.0f}{precision:10.1f}%{f1:7.1f}%"
+        _say(f"{figures.format(**row)}  {name}")
     if result.confused:
         _say("most confused:")
     for actual, predicted, count in result.confused:

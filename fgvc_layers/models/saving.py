@@ -68,10 +68,9 @@ def write_model(
 
 
 def signature(model: Classifier) -> Tensor:
-    """A few values of every weight, and the input's size. What was measured on a model holds while they do."""
-    rows = [
-        x[(slice(1),) * (x.ndim - 1)].flatten() for x in model.state_dict().values() if x.is_floating_point()
-    ]
+    """A few values of every weight, and the input's size: what was measured holds while these do."""
+    tensors = [x for x in model.state_dict().values() if x.is_floating_point()]
+    rows = [x[(slice(1),) * (x.ndim - 1)].flatten() for x in tensors]
     return torch.cat([*rows, rows[0].new_tensor([*model.input_size, model.num_classes])]).cpu()
 
 

@@ -54,9 +54,8 @@ def fit_cosine(x: Tensor, labels: Tensor, rows: Tensor, classes: int, centred: b
     factor = torch.linalg.solve_triangular(torch.linalg.cholesky(gram), root, upper=False)  # by Woodbury
 
     weight = offsets - offsets @ factor.T @ factor
-    return CosineFit(
-        centre, factor, weight * (weight * offsets).sum(1, keepdim=True).clamp(min=1e-20).rsqrt()
-    )
+    norms = (weight * offsets).sum(1, keepdim=True).clamp(min=1e-20).sqrt()
+    return CosineFit(centre, factor, weight / norms)
 
 
 class CrossValidated:
@@ -97,11 +96,10 @@ class CrossValidated:
         self.scales = _USUAL_SCALE * shots**_GROWTH / torch.stack(sizes) / len(features)
         if self._folds:
             step = 1 + len(labels) * classes // _ELEMENTS_AT_ONCE
-            logits = torch.cat(
-                [_logits(fits, [x[held[::step]] for x in features]) for held, fits in self._folds], 1
-            )
+            parts = [_logits(fits, [x[held[::step]] for x in features]) for held, fits in self._folds]
             # A fold has fewer photos than the whole, and so needs a lower scale.
-            logits *= self.scales[:, None, None] * (1 - 1 / min(max(shots, 2), _FOLDS)) ** _GROWTH
+            fewer = (1 - 1 / min(max(shots, 2), _FOLDS)) ** _GROWTH
+            logits = torch.cat(parts, dim=1) * self.scales[:, None, None] * fewer
             targets = labels[torch.cat([held[::step] for held, _ in self._folds])]
             self.scales *= calibrate(logits if weigh else logits.sum(0)[None], targets, balance, self.prior)
 
@@ -112,8 +110,12 @@ class CrossValidated:
         """Batches of (rows, logits, best cosines), each from the fits that never saw those rows."""
         for held, fits in self._folds:
             for rows in held.split(max(_ELEMENTS_AT_ONCE // len(self.prior), 1)):
-                inputs = [x[rows] for x in self.features]
-                yield rows, self.logits(inputs, fits), best_cosine(fits, self.scales, inputs)
+                yield self.judge(rows, [x[rows] for x in self.features], fits)
+
+    def judge(
+        self, rows: Tensor, inputs: list[Tensor], fits: list[CosineFit]
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        return rows, self.logits(inputs, fits), best_cosine(fits, self.scales, inputs)
 
 
 def best_cosine(fits: Sequence[CosineFit], scales: Tensor, inputs: Sequence[Tensor]) -> Tensor:

@@ -8,6 +8,7 @@ from PIL import Image, ImageDraw, ImageFilter
 
 from fgvc_layers.workflow.data.files import StrPath
 from fgvc_layers.workflow.explain import explain
+from fgvc_layers.workflow.outputs import unused_path
 from fgvc_layers.workflow.train.run import train
 
 # Each class has one red patch, so only its position tells them apart: (left, top, right, bottom).
@@ -26,7 +27,7 @@ def demo(out: StrPath | None = None) -> tuple[Path, float]:
 
     Returns the folder written, by default a new `fgvc-demo` one, and the held-out top-1 in per cent.
     """
-    folder = Path(out) if out is not None else _unused_folder()
+    folder = Path(out) if out is not None else unused_path("fgvc-demo")
     if folder.exists() and any(folder.iterdir()):
         raise FileExistsError(f"{folder} is not empty; choose another folder")
     rng = random.Random(0)
@@ -49,11 +50,6 @@ def demo(out: StrPath | None = None) -> tuple[Path, float]:
     examples = [folder / "photos" / "val" / name / "00.jpg" for name in _PATCHES]
     explain(folder / "run", examples, folder / "explanation.png")
     return folder, metrics[-1]["val_top1"]
-
-
-def _unused_folder() -> Path:
-    names = itertools.chain(["fgvc-demo"], (f"fgvc-demo-{number}" for number in itertools.count(2)))
-    return next(Path(name) for name in names if not Path(name).exists())
 
 
 def _draw_bird(patch: tuple[int, int, int, int], rng: random.Random) -> Image.Image:

@@ -18,7 +18,7 @@ from fgvc_layers.workflow.data.tables import write_table
 from fgvc_layers.workflow.inference import FeatureReader, ModelOrFolder, class_names, open_model
 from fgvc_layers.workflow.outputs import check_output
 from fgvc_layers.workflow.scores import accuracy, number_groups
-from fgvc_layers.workflow.train.checkpoint import photos_trained_on
+from fgvc_layers.workflow.train.folder import photos_trained_on
 
 _log = logging.getLogger(__name__)
 
@@ -87,19 +87,10 @@ def evaluate(
     for _, features in FeatureReader(classifier, photos.paths.tolist(), precision, batch_size, compile):
         heads = classifier.named_logits(features)
         logits = torch.stack([classifier.forward_head(features), *heads.values()], dim=1).float().cpu()
-        batches.append(
-            (
-                features.float().cpu(),
-                *logits[:, 0].softmax(1).topk(min(5, len(names))),
-                logits[:, 1:].argmax(2),
-            )
-        )
+        best = logits[:, 0].softmax(1).topk(min(5, len(names)))
+        batches.append((features.float().cpu(), *best, logits[:, 1:].argmax(2)))
     features, chances, top, head_guesses = map(torch.cat, zip(*batches, strict=True))
-    photos = replace(
-        photos,
-        features=features.numpy(),
-        labels=np.array([matches[label] for label in photos.labels], object),
-    )
+    photos = replace(photos.renamed(matches), features=features.numpy())
     targets, groups, guesses = photos.targets(names), number_groups(photos), top[:, 0]
     right = guesses == targets
     if csv:
@@ -109,25 +100,18 @@ def evaluate(
 
     classes = {}
     for number in targets.unique().tolist():
-        rows_of, guessed = targets == number, int((guesses == number).sum())
-        count, hits = int(rows_of.sum()), 100 * int(right[rows_of].sum())
-        recall = dict(zip(("recall", "low", "high"), accuracy(right[rows_of], groups[rows_of]), strict=True))
-        classes[names[number]] = {
-            "photos": count,
-            **recall,
-            "precision": hits / max(guessed, 1),
-            "f1": 2 * hits / (count + guessed),
-        }
+        recall, low, high = accuracy(right[targets == number], groups[targets == number])
+        count, guessed = int((targets == number).sum()), int((guesses == number).sum())
+        classes[names[number]] = row = {"photos": count, "recall": recall, "low": low, "high": high}
+        row.update(precision=recall * count / max(guessed, 1), f1=2 * recall * count / (count + guessed))
     scores = {"top1": accuracy(right, groups), "top5": accuracy((top == targets[:, None]).any(1), groups)}
     scores["mean_per_class"] = accuracy(right, groups, targets)
-    of_heads = {
-        name: accuracy(found == targets, groups) for name, found in zip(heads, head_guesses.T, strict=True)
-    }
+    of_heads = {name: accuracy(head_guesses[:, i] == targets, groups) for i, name in enumerate(heads)}
     mistakes = Counter(zip(targets[~right].tolist(), guesses[~right].tolist(), strict=True))
     return Evaluation(
-        split,
-        len(photos),
-        len(groups.unique()),
+        split=split,
+        photos=len(photos),
+        groups=len(groups.unique()),
         **{name: score[0] for name, score in scores.items()},
         **{name: float(np.mean([row[name] for row in classes.values()])) for name in ("precision", "f1")},
         heads={name: score[0] for name, score in of_heads.items()},
@@ -142,9 +126,8 @@ def _choose_photos(dataset: Dataset, split: str, trained_on: Fingerprints) -> tu
     """The split's name, its photos to score, and the number left out."""
     splits = {**dataset.splits, "all": [sample for samples in dataset.splits.values() for sample in samples]}
     check_choice("split, for this data,", split, ("auto", *splits))
-    for name in (
-        [split] if split != "auto" else [name for name in ("test", "val") if name in splits] or ["all"]
-    ):
+    held_out = [name for name in ("test", "val") if name in splits]
+    for name in [split] if split != "auto" else held_out or ["all"]:
         if split in ("train", "all") or (dataset.is_published and name != "all"):
             return name, check_photos(splits[name], trained_on), 0
         count, training = len(splits[name]), [] if name == "all" else splits.get("train", [])
@@ -154,15 +137,9 @@ def _choose_photos(dataset: Dataset, split: str, trained_on: Fingerprints) -> tu
         if name == "all" and is_seen.all():
             _log.warning("the model was trained on all of these photos, so accuracy will read too high")
             return "train", photos, 0
-        if is_seen.any():
-            _log.warning(
-                f"leaving out {is_seen.sum()} of {count} photos ({name}), such as {photos.paths[is_seen][0]}: "
-                "they are copies of training photos, or share their groups"
-            )
-        if not is_seen.all():
-            return (
-                "held-out" if name == "all" and is_seen.any() else name,
-                photos[~is_seen],
-                int(is_seen.sum()),
-            )
+        if left_out := int(is_seen.sum()):
+            example = f"such as {photos.paths[is_seen][0]}: copies of training photos, or of their groups"
+            _log.warning(f"leaving out {left_out} of {count} photos ({name}), {example}")
+        if left_out < count:
+            return "held-out" if name == "all" and left_out else name, photos[~is_seen], left_out
     raise ValueError(f"every photo of the {name} split duplicates a training photo; --split all scores them")

@@ -1,6 +1,5 @@
 """Running a model over photos, for every command."""
 
-import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -12,14 +11,15 @@ from fgvc_layers.models.classifier import unwrap
 from fgvc_layers.models.probe import evaluating
 from fgvc_layers.training import PredictStep
 from fgvc_layers.workflow.data.files import Photo, StrPath
+from fgvc_layers.workflow.data.fingerprints import Fingerprints
 from fgvc_layers.workflow.data.loaders import Normalise, Photos, make_loader, read_ahead
-from fgvc_layers.workflow.precision import choose_attention, prediction_dtype
+from fgvc_layers.workflow.precision import AUTOCAST_DTYPES, choose_attention, prediction_dtype
 from fgvc_layers.workflow.progress import progress
 
 ModelOrFolder = nn.Module | StrPath
-OnSkip = Callable[[str], object]
 
-warn_of_skipped: OnSkip = logging.getLogger(__name__).warning
+_FAULTS = {dtype: f"in the precision {name}; try --precision no" for name, dtype in AUTOCAST_DTYPES.items()}
+_FAULTS[None] = "at its weights' own precision; they may be damaged"
 _CPU_BATCH, _GPU_BATCH = 8, 32  # a larger batch leaves a CPU's cache
 
 
@@ -40,6 +40,11 @@ def class_names(model: Classifier) -> list[str]:
     return list(model.pretrained_cfg.get("label_names") or map(str, range(model.num_classes)))
 
 
+def feature_batches(model: Classifier, photos: Fingerprints) -> Iterator[Tensor]:
+    """Features that have been taken, on the model's device, a thousand photos' at a time."""
+    return (x.to(next(model.parameters())) for x in torch.from_numpy(photos.features).split(1024))
+
+
 @dataclass
 class FeatureReader:
     """Iterates over batches of the photos' indices and `forward_features`, with the model in eval mode.
@@ -55,17 +60,14 @@ class FeatureReader:
     precision: str
     batch_size: int | None = None
     compile: bool = False
-    on_skip: OnSkip | None = None
+    on_skip: Callable[[str], object] | None = None
     workers: int | None = None
     label: str = "predicting"
 
     def __post_init__(self) -> None:
         device = next(self.model.parameters()).device
-        size = (
-            (_CPU_BATCH if device.type == "cpu" else _GPU_BATCH)
-            if self.batch_size is None
-            else self.batch_size
-        )
+        usual = _CPU_BATCH if device.type == "cpu" else _GPU_BATCH
+        size = usual if self.batch_size is None else self.batch_size
         self._loader = make_loader(Photos(self.model, self.photos), size, device, self.workers)
         self._dtype = prediction_dtype(self.precision, device)
         self._step = PredictStep(_Features(self.model), compile=self.compile, autocast_dtype=self._dtype)
@@ -74,7 +76,7 @@ class FeatureReader:
         loader, normalise, start, skipped = self._loader, Normalise(self.model), 0, 0
         batches = loader if loader.num_workers else read_ahead(loader)
         with evaluating(self._step.model):
-            for images, errors in progress(batches, self.label, bool(self.label), len(loader)):
+            for images, errors in progress(batches, self.label, len(loader)):
                 for error in filter(None, errors):
                     if (skipped := skipped + 1) == len(self.photos) or self.on_skip is None:
                         raise ValueError(error)
@@ -82,12 +84,8 @@ class FeatureReader:
                 if read := [row for row, error in enumerate(errors) if not error]:
                     features = self._step(normalise(images))[read].to(normalise.dtype)
                     if not features.isfinite().all():
-                        fix = "try --precision no" if self._dtype else "its weights may be damaged"
-                        name = {torch.float16: "fp16", torch.bfloat16: "bf16"}.get(
-                            self._dtype or normalise.dtype, "float32"
-                        )
                         raise FloatingPointError(
-                            f"the model's features are non-finite in the precision {name}; {fix}"
+                            f"the model's features are non-finite {_FAULTS[self._dtype]}"
                         )
                     yield [start + row for row in read], features
                 start += len(errors)

@@ -3,6 +3,7 @@
 import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain, count
 from pathlib import Path
 
 from fgvc_layers.layers.checks import check_choice
@@ -15,9 +16,7 @@ def check_output(out: StrPath | None, overwrite: bool, *suffixes: str) -> None:
     if out is not None and suffixes:
         check_choice(f"the suffix of {out}", Path(out).suffix.lower(), suffixes)
     if out is not None and (Path(out).is_dir() or (Path(out).exists() and not overwrite)):
-        raise FileExistsError(
-            f"that would overwrite {out}; choose another name, or for a file pass --overwrite"
-        )
+        raise FileExistsError(f"that would overwrite {out}; choose another name, or pass --overwrite")
 
 
 @contextmanager
@@ -27,6 +26,12 @@ def writing(out: StrPath, overwrite: bool) -> Iterator[Path]:
     with replacing(Path(out)) as partial:
         yield partial
         check_output(out, overwrite)  # another command may have written it meanwhile
+
+
+def unused_path(first: str) -> Path:
+    """`first`, or else the same name with the lowest number that is free."""
+    names = chain([first], (f"{first.removesuffix('-1')}-{number}" for number in count(2)))
+    return next(Path(name) for name in names if not Path(name).exists())
 
 
 def printable(text: str) -> str:

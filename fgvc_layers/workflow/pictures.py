@@ -59,7 +59,7 @@ def draw_rows(rows: Sequence[Row], path: Path, overwrite: bool) -> None:
         width, height = photo.size
         photo.thumbnail((_PANEL_PIXELS, _PANEL_PIXELS))
         for axes, (title, overlay) in zip(panels, [(row.title, None), *row.overlays.items()], strict=True):
-            axes.imshow(photo, extent=(0, width, height, 0))
+            axes.imshow(np.asarray(photo), extent=(0, width, height, 0))
             _lay_over(axes, overlay, row.box)
             axes.set(xlim=(0, width), ylim=(height, 0), aspect="auto")
             axes.set_box_aspect(min(max(height / width, 1 / 4), 4))  # a thin strip is stretched

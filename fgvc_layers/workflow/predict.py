@@ -1,23 +1,28 @@
 """Naming what photos show."""
 
-from collections.abc import Iterable, Iterator
+import logging
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from fgvc_layers.layers.checks import check_count
+from fgvc_layers.models import Classifier
+from fgvc_layers.models.saving import matches_weights
+from fgvc_layers.training.cosine_fit import CosineFit, best_cosine
 from fgvc_layers.workflow.data.files import Photo, StrPath, find_photos
 from fgvc_layers.workflow.data.tables import write_table
 from fgvc_layers.workflow.inference import (
     FeatureReader,
     ModelOrFolder,
-    OnSkip,
     class_names,
     open_model,
-    warn_of_skipped,
 )
 from fgvc_layers.workflow.outputs import check_output
-from fgvc_layers.workflow.unknown import unknown_test
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -54,7 +59,7 @@ def predict_each(
     batch_size: int | None = None,
     compile: bool = False,
     precision: str = "auto",
-    on_skip: OnSkip | None = warn_of_skipped,
+    on_skip: Callable[[str], object] | None = _log.warning,
 ) -> Iterator[Prediction]:
     """Yield each photo's prediction as it is made.
 
@@ -67,17 +72,22 @@ def predict_each(
     check_count("top_k", top_k)
     check_output(csv, overwrite)
     found, classifier = find_photos(photos), open_model(model, precision)
-    names, is_unknown, table = class_names(classifier), unknown_test(classifier), []
+    names, table = class_names(classifier), []
+    can_judge = matches_weights(classifier.unknown_check, classifier)
     for rows, features in FeatureReader(classifier, found, precision, batch_size, compile, on_skip):
-        chances, numbers = (
-            classifier.forward_head(features).detach().float().softmax(1).topk(min(top_k, len(names)))
-        )
-        for row, likeliest, probabilities, unknown in zip(
-            rows, numbers.tolist(), chances.tolist(), is_unknown(features), strict=True
-        ):
-            path = photo if isinstance(photo := found[row], Path) else None
-            top = [(names[i], chance) for i, chance in zip(likeliest, probabilities, strict=True)]
-            table += [(path, *top[0], unknown)] if csv else []
-            yield Prediction(path, *top[0], top, unknown, row)
+        best = classifier.forward_head(features).detach().float().softmax(1).topk(min(top_k, len(names)))
+        unknown = _is_unknown(classifier, features) if can_judge else [None] * len(rows)
+        for i, (chances, numbers) in enumerate(zip(best.values.tolist(), best.indices.tolist(), strict=True)):
+            path = photo if isinstance(photo := found[rows[i]], Path) else None
+            top = [(names[number], chance) for number, chance in zip(numbers, chances, strict=True)]
+            table += [(path, *top[0], unknown[i])] if csv else []
+            yield Prediction(path, *top[0], top, unknown[i], rows[i])
     if csv:
         write_table(csv, ("path", "label", "probability", "unknown"), table, overwrite)
+
+
+def _is_unknown(model: Classifier, features: Tensor) -> list[Any]:
+    """Whether each photo's best whitened cosine is lower than nearly all of known classes' are."""
+    check, inputs = model.unknown_check, [x.detach().float().cpu() for x in model.classifier_inputs(features)]
+    fits = [CosineFit(*(check[f"{name}/{i}"] for name in CosineFit._fields)) for i in range(len(inputs))]
+    return (best_cosine(fits, check["scales"], inputs) < check["threshold"]).tolist()

@@ -1,6 +1,7 @@
 """Progress: a bar on a terminal, and a line now and then in a log."""
 
 import logging
+import os
 import sys
 from collections.abc import Iterable
 from types import SimpleNamespace
@@ -16,7 +17,7 @@ def _log_line(text: str) -> None:
         logging.getLogger(__name__).info(line)
 
 
-def progress(items: Iterable, label: str, show: bool = True, total: int | None = None) -> tqdm:
+def progress(items: Iterable, label: str, total: int | None = None) -> tqdm:
     as_lines: dict[str, Any] = {
         "file": SimpleNamespace(write=_log_line),
         "delay": _SECONDS_BETWEEN_LINES,
@@ -24,4 +25,5 @@ def progress(items: Iterable, label: str, show: bool = True, total: int | None =
         "bar_format": "{desc}: {percentage:.0f}%, {remaining} left{postfix}",
     }
     options = {} if sys.stderr.isatty() else as_lines
-    return tqdm(items, desc=label, total=total, leave=False, disable=not show, miniters=1, **options)
+    is_main = os.environ.get("RANK", "0") == "0"  # among several processes
+    return tqdm(items, desc=label, total=total, leave=False, disable=not is_main, miniters=1, **options)

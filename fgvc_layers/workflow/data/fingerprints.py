@@ -1,7 +1,7 @@
 """What is known of each photo of a set, by which it can be recognised and fitted again."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
@@ -41,13 +41,10 @@ class Fingerprints:
         """A table with these digests and columns, and blanks in the others."""
         count = len(digests)
         texts = {"digests": digests, "labels": [""] * count, "groups": [""] * count, "paths": [None] * count}
-        return cls(
-            thumbnails=columns.get(
-                "thumbnails", np.zeros((count, THUMBNAIL_SIDE, THUMBNAIL_SIDE, 3), np.uint8)
-            ),
-            features=columns.get("features", np.zeros((count, 0), np.float32)),
-            **{name: np.array(columns.get(name, blank), object) for name, blank in texts.items()},
-        )
+        thumbnails = np.zeros((count, THUMBNAIL_SIDE, THUMBNAIL_SIDE, 3), np.uint8)
+        arrays = {"thumbnails": thumbnails, "features": np.zeros((count, 0), np.float32)}
+        found: Any = {name: np.array(columns.get(name, blank), object) for name, blank in texts.items()}
+        return cls(**found, **{name: columns.get(name, blank) for name, blank in arrays.items()})
 
     def __len__(self) -> int:
         return len(self.digests)
@@ -68,18 +65,20 @@ class Fingerprints:
         known = set(other.digests)
         return np.array([digest in known for digest in self.digests], bool)
 
+    def renamed(self, names: Mapping[str, str]) -> "Fingerprints":
+        """With each label replaced by its entry in `names`, or else by ""."""
+        return replace(self, labels=np.array([names.get(label, "") for label in self.labels], object))
+
     def targets(self, classes: Sequence[str]) -> torch.Tensor:
         numbers = {name: number for number, name in enumerate(classes)}
         return torch.tensor([numbers[label] for label in self.labels], dtype=torch.int64)
 
 
-def check_photos(samples: Sequence[Sample], known: Fingerprints, show_progress: bool = True) -> Fingerprints:
+def check_photos(samples: Sequence[Sample], known: Fingerprints) -> Fingerprints:
     """Take every photo's fingerprint, and name the unreadable ones now. Those in `known` are not decoded."""
     paths, labels, groups = zip(*samples, strict=True)
     found = Fingerprints.of([""] * len(paths), paths=paths, labels=labels, groups=groups)
-    seen = {
-        known.digests[row]: known.thumbnails[row] for row in np.flatnonzero(known.thumbnails.any((1, 2, 3)))
-    }
+    seen = {digest: x for digest, x in zip(known.digests, known.thumbnails, strict=True) if x.any()}
 
     def take(row: int) -> ValueError | None:
         try:
@@ -91,9 +90,7 @@ def check_photos(samples: Sequence[Sample], known: Fingerprints, show_progress: 
         return None
 
     with ThreadPoolExecutor(torch.get_num_threads()) as threads:
-        errors = list(
-            progress(threads.map(take, range(len(paths))), "checking photos", show_progress, len(paths))
-        )
+        errors = list(progress(threads.map(take, range(len(paths))), "checking photos", len(paths)))
     if failed := [row for row, error in enumerate(errors) if error]:
         others = ", ".join(str(paths[row]) for row in failed[1:20]) + ", ..." * (len(failed) > 20)
         raise ValueError(f"{errors[failed[0]]}" + f" ({len(failed) - 1} more: {others})" * bool(others))

@@ -27,7 +27,7 @@ _MAX_WORKERS = 12
 
 
 class Photos(Dataset[tuple[Tensor, Any]]):
-    """Photos as uint8 (C, H, W), cropped as timm would for the model, each with "" or why it is unreadable."""
+    """Photos as uint8 (C, H, W), cropped as timm would, each with "" or why it is unreadable."""
 
     def __init__(self, model: Classifier, paths: Sequence[Photo]) -> None:
         self.paths = paths

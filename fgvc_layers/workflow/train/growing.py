@@ -1,7 +1,8 @@
 """Starting from an earlier model: which of its classes and photos a new run inherits."""
 
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from fgvc_layers.models import Classifier
 from fgvc_layers.workflow.data.duplicates import number_duplicates
 from fgvc_layers.workflow.data.fingerprints import Fingerprints
 from fgvc_layers.workflow.data.samples import in_class_order, match_classes
+from fgvc_layers.workflow.train.folder import photos_trained_on, stored_features
 
 _ASSUMED_PHOTOS = 3  # of each class, where a model does not record its photos' labels
 
@@ -22,6 +24,7 @@ class Inheritance:
         train, val: The earlier photos that are not in the new data, with their stored features.
         lacking: Classes with most of their photos absent, which fine-tuning would erase.
         kept: Those of them with no stored features either, whose weights must stay as they are.
+        is_tuned: Whether the backbone has trained on the earlier photos.
     """
 
     classes: list[str]
@@ -29,12 +32,20 @@ class Inheritance:
     val: Fingerprints
     lacking: list[str]
     kept: list[str]
+    is_tuned: bool
+
+    def explanation(self) -> str:
+        kept = f"{len(self.kept)} have no stored features either, and may lose photos to new look-alikes. "
+        return (
+            f"stopping at the frozen fit: fine-tuning would erase {len(self.lacking)} class(es) whose photos "
+            f"the data lack, such as {self.lacking[0]!r}. {kept * bool(self.kept)}Add them, or pass --forget"
+        )
 
 
-def inherit(
-    before: list[str], photos: Fingerprints, earlier: Fingerprints, stored: list[Fingerprints], forget: bool
-) -> Inheritance:
-    """For a model of the classes `before`, trained on `earlier`, with `stored` features, and new `photos`."""
+def inherit(model: Classifier, folder: Path | None, photos: Fingerprints, forget: bool) -> Inheritance:
+    """What new `photos` inherit from `model`, which came from `folder`."""
+    before, earlier = model.pretrained_cfg.get("label_names") or [], photos_trained_on(folder)
+    *stored, is_tuned = stored_features(folder, model)
     counts = Counter(photos.labels)
     as_new = match_classes(set(before), list(counts))
     names = [as_new.get(name, name) for name in before]
@@ -43,8 +54,8 @@ def inherit(
         """Its photos that the new data lack under any label, with today's spelling of their classes."""
         if not len(table):
             return table
-        copies, spelled = number_duplicates(photos, table)[0], match_classes(set(table.labels), names)
-        table = replace(table, labels=np.array([spelled.get(label, "") for label in table.labels], object))
+        copies = number_duplicates(photos, table)[0]
+        table = table.renamed(match_classes(set(table.labels), names))
         return table[~np.isin(copies[len(photos) :], copies[: len(photos)])]
 
     gone = absent(earlier)
@@ -53,14 +64,10 @@ def inherit(
     missing = Counter(gone.labels) + Counter(dict.fromkeys(set(names) - recorded, assumed))
     # A class whose photos have all been given other labels is no class any more.
     classes = {*counts, *(name for name in names if missing[name] and not forget)}
-    train, val = (
-        table[np.array([x in classes for x in table.labels], bool)] for table in map(absent, stored)
-    )
+    train, val = (table[np.isin(table.labels, list(classes))] for table in map(absent, stored))
     lacking = [name for name in names if name in classes and missing[name] > counts[name]]
-    with_features = set(train.labels)
-    return Inheritance(
-        in_class_order(classes), train, val, lacking, [n for n in lacking if n not in with_features]
-    )
+    kept = sorted(set(lacking) - set(train.labels))
+    return Inheritance(in_class_order(classes), train, val, lacking, kept, is_tuned)
 
 
 def set_classes(model: Classifier, classes: list[str]) -> None:
@@ -68,10 +75,8 @@ def set_classes(model: Classifier, classes: list[str]) -> None:
     before = list(model.pretrained_cfg.get("label_names") or [])
     numbers, matches = {name: i for i, name in enumerate(before)}, match_classes(set(classes), before)
     if model.num_classes != len(classes) or before not in ([], classes):
-        old, rows = (
-            model.classifiers(),
-            {i: numbers[matches[n]] for i, n in enumerate(classes) if n in matches},
-        )
+        old = model.classifiers()
+        rows = {i: numbers[matches[name]] for i, name in enumerate(classes) if name in matches}
         model.reset_classifier(len(classes))
         for name, layer in model.classifiers().items() if rows else ():
             for new, kept in zip(layer.parameters(), old[name].parameters(), strict=True):

@@ -1,49 +1,55 @@
 """Fine-tuning's epochs, on one device or several."""
 
 import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
-from accelerate.utils import broadcast, reduce
+from accelerate import PartialState
+from accelerate.utils import broadcast, gather_object, reduce
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fgvc_layers.models import Classifier
 from fgvc_layers.training import Recipe, TrainStep
-from fgvc_layers.training.cosine_fit import calibrate
 from fgvc_layers.training.recipes import batch_norms
+from fgvc_layers.workflow.data import loaders
 from fgvc_layers.workflow.data.fingerprints import Fingerprints
-from fgvc_layers.workflow.data.loaders import (
-    AugmentedPhotos,
-    Normalise,
-    SeededShuffle,
-    derive_seed,
-    make_loader,
-)
-from fgvc_layers.workflow.inference import class_names
+from fgvc_layers.workflow.inference import FeatureReader, class_names
 from fgvc_layers.workflow.precision import AUTOCAST_DTYPES
 from fgvc_layers.workflow.progress import progress
-from fgvc_layers.workflow.scores import accuracy, number_groups
-from fgvc_layers.workflow.train.checkpoint import Checkpoint, Metrics
-from fgvc_layers.workflow.train.frozen_fit import batches_of
-from fgvc_layers.workflow.train.machine import Machine
 
-# Reading the loss makes the host wait for the device, so it is not done at every step.
-_STEPS_BETWEEN_READS = 10
+_STEPS_BETWEEN_READS = 10  # reading the loss makes the host wait for the device
 
 
-@torch.no_grad()
-def validate(model: Classifier, val: Fingerprints, balance: bool, scale: float | None) -> Metrics:
-    """Score photos that have their features. Given the logits' expected `scale`, refine it on them."""
-    line = {"val_top1": None, "val_mean_per_class": None, "logit_scale": scale or 1.0}
-    if not len(val):
-        return line
-    logits = torch.cat([model.forward_head(x).float().cpu() for x in batches_of(model, val)])
-    _require_finite(logits.mean().item(), "model's output")  # the last update has no loss after it
-    targets, groups = val.targets(class_names(model)), number_groups(val)
-    for name, classes in (("val_top1", None), ("val_mean_per_class", targets)):
-        line[name], *line[f"{name}_interval"] = accuracy(logits.argmax(1) == targets, groups, classes)  # type: ignore[assignment]
-    line["logit_scale"] = scale * float(calibrate(scale * logits[None], targets, balance)) if scale else 1.0
-    return line | {"val_photos": len(val), "val_groups": len(groups.unique())}
+@dataclass(frozen=True)
+class Machine:
+    """How a run computes."""
+
+    state: PartialState
+    precision: str
+    compile: bool
+    grad_checkpointing: bool
+    workers: int | None
+
+    def feature_taker(self, model: Classifier, photos: Fingerprints, label: str) -> Callable[[], Any]:
+        """A function that gives `photos` the model's current features. Each process takes its share."""
+        size = math.ceil(len(photos) / self.state.num_processes)
+        share = photos.paths[self.state.process_index * size :][:size].tolist()
+        reader = FeatureReader(model, share, self.precision, None, self.compile, None, self.workers, label)
+
+        def take() -> Fingerprints:
+            features = torch.empty(len(share), model.num_features)
+            with torch.compiler.set_stance("force_eager"):  # compiling would cost more than the pass does
+                for rows, batch in reader:
+                    features[rows] = batch.float().cpu()
+            features = torch.cat(gather_object([features])) if self.state.num_processes > 1 else features
+            return replace(photos, features=features.numpy())
+
+        return take
 
 
 class Loop:
@@ -52,15 +58,11 @@ class Loop:
     def __init__(
         self, model: Classifier, train: Fingerprints, recipe: Recipe, seed: int, machine: Machine
     ) -> None:
-        self.model, self.recipe, self.seed, self.machine = model, recipe, seed, machine
-        self.metrics: list[Metrics] = []
-        self.state, device = machine.state, machine.state.device
-        batch_size = min(recipe.batch_size, len(train) // self.state.num_processes)
-        if batch_size < model.min_batch_size:
-            raise ValueError(
-                f"each device needs a batch of {model.min_batch_size} or more, got {batch_size}; "
-                "raise batch_size, or add photos"
-            )
+        self.model, self.recipe, self.seed, self.processes = model, recipe, seed, machine.state
+        device, count = machine.state.device, machine.state.num_processes
+        batch_size = max(min(recipe.batch_size, len(train) // count), model.min_batch_size)
+        if batch_size * count > len(train):
+            raise ValueError(f"each of {count} device(s) needs {batch_size} training photo(s); add some")
         self._scaler = torch.amp.GradScaler(device.type) if machine.precision == "fp16" else None
         self._recomputed: list[Tensor] = []
         if machine.grad_checkpointing:
@@ -69,18 +71,14 @@ class Loop:
             self._recomputed = [buffer for norm in norms for buffer in norm.buffers()]
 
         targets = train.targets(class_names(model))
-        self._order = SeededShuffle(len(train), seed, self.state.process_index, self.state.num_processes)
-        augmented = AugmentedPhotos(model, train.paths.tolist(), targets.tolist(), recipe)
+        self._order = loaders.SeededShuffle(len(train), seed, machine.state.process_index, count)
+        photos = loaders.AugmentedPhotos(model, train.paths.tolist(), targets.tolist(), recipe)
         # A short last batch would upset BatchNorm; other photos are left over in each epoch.
-        self._loader = make_loader(
-            augmented, batch_size, device, machine.workers, sampler=self._order, drop_last=True
-        )
-        self._normalise = Normalise(model)
-
-        self.wrapped: nn.Module = model
-        if self.state.num_processes > 1:
-            # A model's heads may take turns, and its backbone may have layers that no stage needs.
-            self.wrapped = DistributedDataParallel(model, find_unused_parameters=True)
+        options = {"sampler": self._order, "drop_last": True}
+        self._loader = loaders.make_loader(photos, batch_size, device, machine.workers, **options)
+        # A model's heads may take turns, and its backbone may have layers that no stage needs.
+        with self._frozen_backbone():
+            self.wrapped = DistributedDataParallel(model, find_unused_parameters=True) if count > 1 else model
         self.optimizer = recipe.make_optimizer(model)
         self._peak_rates = [group["lr"] for group in self.optimizer.param_groups]
         self.train_step = TrainStep(
@@ -102,43 +100,59 @@ class Loop:
             self.model.backbone.eval()
         for norm in batch_norms(self.model.backbone) if self.recipe.freeze_norms else ():
             norm.training = False
-        self._order.current_epoch = epoch
-        torch.manual_seed(derive_seed(self.seed, epoch, self.state.process_index))
-        steps = len(self._loader)
-        self.train_step.iteration = (epoch - 1) * steps
-        total, mean = torch.zeros((), device=self.state.device), math.nan
-        bar = progress(self._loader, f"epoch {epoch}", self.state.is_main_process)
-        for done, (images, labels) in enumerate(bar, 1):
-            factor = self.recipe.lr_factor(self.train_step.iteration, steps * self.recipe.epochs)
-            for group, peak in zip(self.optimizer.param_groups, self._peak_rates, strict=True):
-                group["lr"] = peak * factor
-            labels = labels.to(total.device, non_blocking=total.is_cuda)
-            total += self.train_step(self._normalise(images), labels).sum()
-            if done % _STEPS_BETWEEN_READS == 0 or done == steps:
-                mean = _require_finite(reduce(total, "mean").item() / done, f"loss of epoch {epoch}")
-                bar.set_postfix(loss=f"{mean:.3f}", refresh=False)
-        # Each process's BatchNorm statistics are its own; the first one's are kept.
-        for tensor in self.model.buffers() if self.state.num_processes > 1 else ():
+        self._order.current_epoch, steps = epoch, len(self._loader)
+        torch.manual_seed(loaders.derive_seed(self.seed, epoch, self.processes.process_index))
+        self.train_step.iteration, normalise = (epoch - 1) * steps, loaders.Normalise(self.model)
+        total, mean = torch.zeros((), device=self.processes.device), math.nan
+        with self._frozen_backbone():
+            for done, (images, labels) in enumerate(bar := progress(self._loader, f"epoch {epoch}"), 1):
+                factor = self.recipe.lr_factor(self.train_step.iteration, steps * self.recipe.epochs)
+                for group, peak in zip(self.optimizer.param_groups, self._peak_rates, strict=True):
+                    group["lr"] = peak * factor
+                labels = labels.to(total.device, non_blocking=total.is_cuda)
+                total += self.train_step(normalise(images), labels).sum()
+                if done % _STEPS_BETWEEN_READS == 0 or done == steps:
+                    mean = require_finite(reduce(total, "mean").item() / done, f"loss of epoch {epoch}")
+                    bar.set_postfix(loss=f"{mean:.3f}", refresh=False)
+        # Each process has BatchNorm statistics of its own; the first one's are kept.
+        for tensor in self.model.buffers() if self.processes.num_processes > 1 else ():
             tensor.copy_(broadcast(tensor.contiguous()))
         self.model.eval()
         return mean
 
-    def checkpoint(self, start: Metrics | None) -> Checkpoint:
-        scaler = self._scaler.state_dict() if self._scaler else {}
-        state = self.optimizer.state_dict()["state"]
-        return Checkpoint(self.model.state_dict(), state, scaler, self.metrics, start)
+    def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """A checkpoint's tensors, and the loss scale. Seeds and rates follow from the epoch's number."""
+        tensors = {f"model/{name}": tensor for name, tensor in self.model.state_dict().items()}
+        for index, state in self.optimizer.state_dict()["state"].items():
+            tensors |= {f"optimizer/{index}/{name}": tensor for name, tensor in state.items()}
+        return tensors, self._scaler.state_dict() if self._scaler else {}
 
-    def restore(self, checkpoint: Checkpoint) -> None:
-        self.model.load_state_dict(checkpoint.model)
-        self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": checkpoint.optimizer})
+    def restore(self, tensors: dict[str, Tensor], scaler: dict[str, Any]) -> None:
+        weights, moments = {}, defaultdict[int, Any](dict)
+        for key, tensor in tensors.items():
+            owner, *index, name = key.split("/")
+            (weights if owner == "model" else moments[int(index[0])])[name] = tensor
+        self.model.eval().load_state_dict(weights)
+        self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": dict(moments)})
         # A fused optimiser pairs elements in memory order, and files are never channels-last.
         for parameter, state in self.optimizer.state.items():
             for name, value in state.items():
                 if value.shape == parameter.shape:
                     state[name] = torch.empty_like(parameter).copy_(value)
-        if self._scaler and checkpoint.scaler:
-            self._scaler.load_state_dict(checkpoint.scaler)
-        self.metrics = checkpoint.metrics
+        if self._scaler and scaler:
+            self._scaler.load_state_dict(scaler)
+
+    @contextmanager
+    def _frozen_backbone(self) -> Iterator[None]:
+        """At a rate of 0, spare the backbone its backward pass."""
+        frozen = [
+            p for p in self.model.backbone.parameters() if p.requires_grad and not self.recipe.backbone_lr
+        ]
+        nn.ParameterList(frozen).requires_grad_(False)
+        try:
+            yield
+        finally:
+            nn.ParameterList(frozen).requires_grad_(True)
 
     def _backward(self, loss: Tensor) -> None:
         # Recomputing a checkpointed BatchNorm would count the batch twice in its running statistics.
@@ -148,9 +162,7 @@ class Loop:
             buffer.copy_(before)
 
 
-def _require_finite(value: float, name: str) -> float:
+def require_finite(value: float, name: str) -> float:
     if not math.isfinite(value):
-        raise FloatingPointError(
-            f"the {name} became non-finite; what was saved is kept. Try lower learning rates"
-        )
+        raise FloatingPointError(f"the {name} became non-finite; what was saved is kept. Try lower rates")
     return value

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from accelerate import PartialState
-from accelerate.utils import broadcast_object_list
 from torch import nn
 
 from fgvc_layers.layers.checks import check_count
@@ -20,16 +19,12 @@ from fgvc_layers.workflow.data.datasets import open_dataset
 from fgvc_layers.workflow.data.files import StrPath
 from fgvc_layers.workflow.data.fingerprints import check_photos
 from fgvc_layers.workflow.data.splits import digest_of, given_splits, split_photos
+from fgvc_layers.workflow.outputs import unused_path
 from fgvc_layers.workflow.precision import AUTOCAST_DTYPES, choose_attention, resolve_precision
-from fgvc_layers.workflow.train.checkpoint import (
-    Metrics,
-    RunFolder,
-    photos_trained_on,
-    stored_features,
-    unused_folder,
-)
+from fgvc_layers.workflow.train.folder import Metrics, RunFolder, photos_trained_on
+from fgvc_layers.workflow.train.frozen_fit import learn_statistics
 from fgvc_layers.workflow.train.growing import inherit, set_classes
-from fgvc_layers.workflow.train.machine import Machine
+from fgvc_layers.workflow.train.loop import Machine
 from fgvc_layers.workflow.train.settings import Settings
 from fgvc_layers.workflow.train.stages import Stages
 
@@ -87,15 +82,15 @@ def train(
     state = PartialState(cpu=not torch.accelerator.is_available())  # or CPU processes would each train alone
     if state.num_processes > 1:
         atexit.register(state.destroy_process_group)  # not sooner: the caller may train again
-    folder = RunFolder(unused_folder(Path(data)) if out is None else Path(out))
-    recorded = broadcast_object_list([folder.settings_to_resume(resume) if state.is_main_process else None])[
-        0
-    ]
+    if not state.is_main_process:
+        logging.getLogger("fgvc_layers").setLevel(logging.ERROR)
+    out = out or unused_path(f"runs/{Path(data).resolve().stem or 'run'}-1")
+    folder = RunFolder(Path(out), state.is_main_process)
+    recorded = folder.on_main(folder.settings_to_resume, resume)
     precision = resolve_precision(precision, state.device)
     if recorded.get("precision", precision) != precision:
         _log.warning("the run keeps the precision that it began with, %r", precision := recorded["precision"])
     machine = Machine(state, precision, compile, grad_checkpointing, workers)
-    say = _log.info if state.is_main_process else _log.debug
 
     start = unwrap(model) if model is not None else load(init) if init and not recorded else None
     named = {"backbone": backbone, "img_size": img_size}
@@ -111,49 +106,37 @@ def train(
     if model is None:
         choose_attention(net, AUTOCAST_DTYPES[precision])
     name, (_, height, width) = net.factory_args["backbone"], net.input_size
-    say(f"{chosen.method} on {name} at {height} x {width} px, on {state.device}, into {folder.path}")
+    _log.info(f"{chosen.method} on {name} at {height} x {width} px, on {state.device}, into {out}")
 
     source = start.folder if start and not recorded else None
-    earlier = machine.from_main(photos_trained_on, folder.path if recorded else source)
-    *stored, is_tuned = machine.from_main(stored_features, source, net)
-    photos = check_photos(given_train + given_val, earlier, state.is_main_process)
-    before = [] if recorded else net.pretrained_cfg.get("label_names") or []
-    inherited = inherit(before, photos[: len(given_train)], earlier, stored, forget)
+    earlier = folder.on_main(photos_trained_on, folder.path if recorded else source)
+    photos, in_train = check_photos(given_train + given_val, earlier), len(given_train)
+    inherited = inherit(net, source, photos[:in_train], forget)
     if len(classes := recorded.get("classes", inherited.classes)) < 2:
         raise ValueError(f"training needs two classes or more, and the data has only {classes[0]!r}")
     set_classes(net, classes)
-    say(f"{len(classes)} classes: {', '.join(classes[:5])}{', ...' * (len(classes) > 5)}")
-    if inherited.lacking and plan.epochs:
+    _log.info(f"{len(classes)} classes: {', '.join(classes[:5])}{', ...' * (len(classes) > 5)}")
+    if inherited.lacking and not recorded:
+        _log.warning(inherited.explanation())
         plan = replace(plan, epochs=0)
-        _log.warning(
-            f"stopping at the frozen fit: fine-tuning would erase {len(inherited.lacking)} class(es) whose "
-            f"earlier photos the data lack, such as {inherited.lacking[0]!r}; add those photos, or pass --forget"
-        )
 
-    fits_first = not recorded and (plan.frozen_fit or plan.epochs == 0)
-    if fits_first:
-        machine.learn_statistics(net, photos[: len(given_train)])
+    if fits_first := not recorded and (plan.frozen_fit or plan.epochs == 0):
+        learn_statistics(net, photos[:in_train])
     if fits_first or not (recorded or given_val):  # the hold-out finds near-duplicates by their features
         photos = machine.feature_taker(net, photos, "taking features")()
-    training, held = split_photos(
-        photos, len(given_train), earlier, inherited.train, seed, bool(recorded), dataset.is_published
+    sides = split_photos(
+        photos, in_train, earlier, inherited.train, seed, bool(recorded), dataset.is_published
     )
-    digest = digest_of([list(zip(side.digests, side.labels, strict=True)) for side in (training, held)])
+    digest = digest_of([list(zip(side.digests, side.labels, strict=True)) for side in sides])
     facts = {"seed": seed, "precision": precision, "processes": state.num_processes}
     record = chosen.record(net, plan, **facts, classes=classes, photos=digest)
-
-    stages = Stages(net, training, held, plan, seed, machine, folder, doubts_val=not given_val)
     try:
-        if state.is_main_process:
-            folder.claim(
-                record,
-                earlier[~earlier.among(training)] + replace(training, features=training.features[:, :0]),
-                bool(recorded),
-            )
-        say(f"{len(training)} photos to train on, {len(held)} held out")
+        folder.on_main(folder.claim, record, earlier[~earlier.among(sides[0])] + sides[0], bool(recorded))
+        _log.info(f"{len(sides[0])} photos to train on, {len(sides[1])} held out")
+        stages = Stages(net, *sides, plan, machine, folder, doubts_val=not given_val)
         if fits_first:
-            stages.fit_frozen(inherited, is_tuned)
-        lines = stages.fine_tune(resuming=bool(recorded))
+            stages.fit_frozen(inherited)
+        lines = stages.fine_tune(seed, resuming=bool(recorded))
     finally:
         folder.lock.release()
     net.folder = folder.path.resolve()

@@ -11,14 +11,8 @@ from fgvc_layers.layers.checks import check_choice
 from fgvc_layers.models import METHODS, Backbone, Classifier
 from fgvc_layers.models.registry import fit_positions, method_of, restore_config
 from fgvc_layers.models.saving import check_rebuilds, rebuild
-from fgvc_layers.training import TrainStep
-from fgvc_layers.training.recipes import (
-    DEFAULT_SETTINGS,
-    RECIPE_FIELDS,
-    Recipe,
-    loss_option_names,
-    recipe_from,
-)
+from fgvc_layers.training import Recipe, TrainStep
+from fgvc_layers.training.recipes import DEFAULT_SETTINGS, RECIPE_FIELDS, loss_option_names, recipe_from
 from fgvc_layers.workflow.data.loaders import derive_seed
 
 # The most accurate model that a laptop trains in minutes; docs/accuracy.md has the figures.
@@ -94,6 +88,13 @@ class Settings:
         # What would otherwise fail only after the features have been taken.
         check_rebuilds(model)
         TrainStep(model, torch.optim.SGD(model.parameters()), **self.recipe.loss_options)
+        if self.recipe.epochs and self.recipe.batch_size < model.min_batch_size:
+            raise ValueError(
+                f"{self.method} needs a batch of {model.min_batch_size} or more; raise batch_size"
+            )
+        layers = model.classifiers().values()
+        if self.recipe.frozen_fit and model.num_classes and {x.bias is None for x in layers} != {False}:
+            raise ValueError("the frozen fit needs linear classifiers with a bias; set frozen_fit=false")
         return model, self.recipe.resolved_for(model)
 
     def _names(self) -> str:
@@ -127,20 +128,14 @@ class Settings:
 
     def record(self, model: Classifier, recipe: Recipe, **facts: Any) -> dict[str, Any]:
         """What `run.json` keeps. A resumed run must agree with it."""
-        pretrained = self.model_args.get(
-            "pretrained_backbone", self.recorded.get("pretrained_backbone", True)
-        )
+        pretrained = (self.recorded | self.model_args).get("pretrained_backbone", True)
         record = {"method": self.method, **model.factory_args, "pretrained_backbone": pretrained}
         record = json.loads(json.dumps(record | _flat(recipe) | facts))
         differences = [
-            _difference(key, old, record[key])
+            "the photos or labels differ" if key == "photos" else f"{key} was {old!r}, now {record[key]!r}"
             for key, old in self.recorded.items()
             if record.get(key, old) != old and self.given.get(key) != old
         ]
         if differences:
             raise ValueError(f"cannot resume with other settings: {'; '.join(sorted(differences))}")
         return record
-
-
-def _difference(key: str, old: Any, new: Any) -> str:
-    return "the photos or their labels differ" if key == "photos" else f"{key} was {old!r}, now {new!r}"

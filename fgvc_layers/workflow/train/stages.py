@@ -4,211 +4,172 @@ import logging
 import math
 import shlex
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
-import numpy as np
-from torch import nn
+import torch
+from torch import Tensor
 
 from fgvc_layers.models import Classifier
-from fgvc_layers.models.saving import UNKNOWN_FILE, WEIGHTS_FILE, read_tensors
+from fgvc_layers.models.saving import UNKNOWN_FILE, WEIGHTS_FILE
 from fgvc_layers.training import Recipe
+from fgvc_layers.training.cosine_fit import calibrate
 from fgvc_layers.workflow.data.fingerprints import Fingerprints
-from fgvc_layers.workflow.data.tables import write_table
-from fgvc_layers.workflow.scores import with_interval
-from fgvc_layers.workflow.train.checkpoint import Metrics, RunFolder
-from fgvc_layers.workflow.train.frozen_fit import cross_validate, review, scale_logits, set_classifiers
+from fgvc_layers.workflow.inference import class_names, feature_batches
+from fgvc_layers.workflow.scores import accuracy, number_groups, with_interval
+from fgvc_layers.workflow.train.folder import CHECKPOINT_FILE, FROZEN_FIT_FILE, Metrics, RunFolder
+from fgvc_layers.workflow.train.frozen_fit import FrozenFit, scale_logits
 from fgvc_layers.workflow.train.growing import Inheritance
-from fgvc_layers.workflow.train.loop import Loop, validate
-from fgvc_layers.workflow.train.machine import Machine
+from fgvc_layers.workflow.train.loop import Loop, Machine, require_finite
 
-_log = logging.getLogger("fgvc_layers.workflow.train.run")
+_log = logging.getLogger(__name__)
 
 # A fit is so sure of its photos that they would teach the backbone nothing, so fine-tuning scales it down.
 _SOFTENING = 0.4
+_SHARPENING = 1.5  # what fine-tuned logits then usually need; the validation photos refine it
 
 
 @dataclass
 class Stages:
-    """Every process computes each stage, and the main one writes it.
+    """Trains `model` into `folder`.
 
     Attributes:
         doubts_val: The validation photos came from the training split, so their labels are checked too.
-        first: Epoch 0's line, if the run has one.
+        first: Epoch 0's line of metrics, if the run has one.
     """
 
     model: Classifier
     train: Fingerprints
     val: Fingerprints
     recipe: Recipe
-    seed: int
     machine: Machine
     folder: RunFolder
     doubts_val: bool
     first: Metrics | None = None
 
-    def __post_init__(self) -> None:
-        self.is_main, self._began = self.machine.state.is_main_process, time.perf_counter()
-
-    def fit_frozen(self, inherited: Inheritance, is_tuned: bool) -> None:
+    def fit_frozen(self, inherited: Inheritance) -> None:
         """Epoch 0, on the new photos and the inherited ones."""
-        model, kept, balance = self.model, inherited.kept, self.recipe.balance
-        if not model.classifiers() or any(layer.bias is None for layer in model.classifiers().values()):
-            raise ValueError("the frozen fit needs linear classifiers with a bias; set frozen_fit=false")
         # Later epochs have no features of the inherited validation photos, and must be comparable.
         val = self.val if self.recipe.epochs else self.val + inherited.val
-        train = self.train[np.array([label not in kept for label in self.train.labels])] + inherited.train
-        loss, suspects = 0.0, list[Any]()
-        if len(train):
-            fitted = cross_validate(model, train, balance, centred=not kept)
-            set_classifiers(model, fitted, train, kept)
-        line = validate(model, val, balance, 1.0 if is_tuned and not kept else None)
-        scale_logits(model, line.pop("logit_scale"))
-        if kept:
-            _log.warning(
-                f"{len(kept)} class(es) keep their weights, since no features of them are stored, so `unknown` is off"
-            )
-        else:
-            loss, suspects = review(model, fitted, train, val, is_tuned)
+        train = self.train[[label not in inherited.kept for label in self.train.labels]] + inherited.train
+        if not len(train):
+            raise ValueError("the model has learned every class from more photos than these; add its photos")
+        fit = FrozenFit(self.model, train, self.recipe.balance, inherited.kept)
+        fit.install()
+        if inherited.is_tuned and not inherited.kept:  # cross-validation on such photos is too sure
+            self._calibrate(val)
         self.first = {
             "epoch": 0,
-            "train_loss": loss,
-            **line,
-            "frozen_top1": line["val_top1"],
-            "kept_epoch": 0,
+            "train_loss": self._review(fit, val, inherited.is_tuned),
+            **self._score(val),
         }
-        if self.is_main:
-            self.folder.write_fit(model, train, val, is_tuned)
-            self._write_suspects(suspects)
+        self.first.update(frozen_top1=self.first["val_top1"], kept_epoch=0)
 
-    def fine_tune(self, resuming: bool) -> list[Metrics]:
+    def fine_tune(self, seed: int, resuming: bool) -> list[Metrics]:
         """Run the epochs that are left, save the model, and return the lines of its metrics."""
-        model, folder, from_main = self.model, self.folder, self.machine.from_main
-        checkpoint = from_main(folder.read_checkpoint) if resuming else None
-        if resuming and not checkpoint:  # it has finished
-            return self._adopt(
-                from_main(read_tensors, folder.path / WEIGHTS_FILE)[0], from_main(folder.metrics)
-            )
-        self.first = checkpoint.start if checkpoint else self.first
-        if self.first and not checkpoint and not self.recipe.epochs:
+        model, folder, recipe = self.model, self.folder, self.recipe
+        tensors, facts = folder.read(CHECKPOINT_FILE) if resuming else ({}, {})
+        if resuming and not facts:  # it has finished
+            self._take_weights(WEIGHTS_FILE)
+            return folder.metrics()
+        self.first, lines = facts.get("start", self.first), facts.get("metrics", [])
+        if self.first and not recipe.epochs and not facts:
             return self._finish([self.first])
-        with _frozen(model.backbone if self.recipe.backbone_lr == 0 else nn.Identity()):
-            loop = Loop(model, self.train, self.recipe, self.seed, self.machine)
-            softening = _SOFTENING if self.first and self.recipe.backbone_lr else 1.0
-            if checkpoint:
-                loop.restore(checkpoint)
-            elif self.first:
-                from_main(folder.write_frozen_fit, model.state_dict())
-                scale_logits(model, softening)
-                self._save_epoch(loop)
-            del checkpoint
-            has_fallback = bool(self.first) and from_main(lambda: bool(folder.frozen_fit()))
-            take_val, val = self.machine.feature_taker(model, self.val, "validating"), None
-            for epoch in range(len(loop.metrics) + 1, self.recipe.epochs + 1):
-                line = {"epoch": epoch, "train_loss": loop.train_epoch(epoch)}
-                line |= validate(
-                    model, val := take_val(), self.recipe.balance, 1 / softening if self.first else None
-                )
-                line["frozen_top1"] = self.first["val_top1"] if self.first else None  # type: ignore[assignment]
-                loop.metrics.append(
-                    line | {"kept_epoch": 0 if has_fallback and _has_collapsed(line) else epoch}
-                )
-                self._save_epoch(loop)
-        if self.first and has_fallback and (loop.metrics or [self.first])[-1].get("kept_epoch") == 0:
-            self._adopt(from_main(folder.frozen_fit), [])
-            return self._finish([*loop.metrics, self.first])
-        return self._finish_tuned(loop.metrics, take_val() if val is None else val)
 
-    def _finish_tuned(self, lines: list[Metrics], val: Fingerprints) -> list[Metrics]:
-        """The features have changed, so `unknown` and `--init` need them afresh."""
-        scale_logits(self.model.eval(), lines[-1].get("logit_scale", 1.0))
-        train, is_tuned = self.machine.feature_taker(self.model, self.train, "taking features")(), True
-        if self.model.classifiers():
-            _, suspects = review(
-                self.model, cross_validate(self.model, train, self.recipe.balance), train, val, is_tuned
-            )
-            if self.is_main:
-                self.folder.write_fit(self.model, train, val, is_tuned)
-                if not self.first:  # epoch 0's list is the better: the model had not yet learned the labels
-                    self._write_suspects(suspects)
-        return self._finish(lines)
+        loop = Loop(model, self.train, recipe, seed, self.machine)
+        if facts:
+            loop.restore(tensors, facts["scaler"])
+            del tensors
+        elif self.first:
+            folder.write(FROZEN_FIT_FILE, model.state_dict())
+            scale_logits(model, _SOFTENING if recipe.backbone_lr else 1)
+            self._save_epoch(loop, lines, self.first)
+        has_fallback = self.first is not None and folder.recover_frozen_fit()
+        take_val, val = self.machine.feature_taker(model, self.val, "validating"), None
+        for epoch in range(len(lines) + 1, recipe.epochs + 1):
+            began = time.perf_counter()
+            line = {"epoch": epoch, "train_loss": loop.train_epoch(epoch), **self._score(val := take_val())}
+            line["frozen_top1"] = self.first and self.first["val_top1"]
+            line["kept_epoch"] = 0 if has_fallback and _has_collapsed(line) else epoch
+            lines.append(line)
+            self._save_epoch(loop, lines, line, f" ({time.perf_counter() - began:.0f} s)")
+        if self.first and has_fallback and [self.first, *lines][-1].get("kept_epoch") == 0:
+            self._take_weights(FROZEN_FIT_FILE)
+            return self._finish([*lines, self.first])
 
-    def _adopt(self, weights: dict[str, Any], lines: list[Metrics]) -> list[Metrics]:
-        self.model.load_state_dict(weights)
-        self.model.unknown_check = self.machine.from_main(read_tensors, self.folder.path / UNKNOWN_FILE)[0]
-        return lines
+        val = take_val() if val is None else val
+        if self.first and lines:
+            scale_logits(model, _SHARPENING if recipe.backbone_lr else 1)
+            self._calibrate(val)
+        if model.classifiers():  # the features have changed, and `unknown` and `--init` need them afresh
+            train = self.machine.feature_taker(model.eval(), self.train, "taking features")()
+            self._review(FrozenFit(model, train, recipe.balance), val, is_tuned=True)
+        return self._finish(lines or [self.first])
 
-    def _write_suspects(self, suspects: list[Any]) -> None:
-        doubted = {*self.train.paths, *(self.val.paths if self.doubts_val else ())}
-        rows = [row for row in suspects if row[0] in doubted]
-        write_table(
-            self.folder.path / "suspects.csv", ("path", "label", "predicted", "probability"), rows, True
+    @torch.no_grad()
+    def _logits_and_targets(self, val: Fingerprints) -> tuple[Tensor, Tensor]:
+        logits = torch.cat(
+            [self.model.forward_head(x).float().cpu() for x in feature_batches(self.model, val)]
         )
-        if rows:
-            _log.info(
-                f"{len(rows)} label(s) to check are in {self.folder.path / 'suspects.csv'}, worst first"
-            )
+        require_finite(logits.mean().item(), "model's output")  # the last update has no loss after it
+        return logits, val.targets(class_names(self.model))
 
-    def _save_epoch(self, loop: Loop) -> None:
-        if not self.is_main:
-            return
-        line = (lines := loop.metrics or [self.first or {}])[-1]
-        self.folder.write_checkpoint(loop.checkpoint(self.first))
-        scaled = {f"{name}.{kind}" for name in self.model.classifiers() for kind in ("weight", "bias")}
-        weights = (
-            self.folder.frozen_fit()
-            if line["kept_epoch"] == 0
-            else {
-                name: x * line["logit_scale"] if name in scaled else x
-                for name, x in self.model.state_dict().items()
-            }
-        )
-        self.folder.publish(self.model, weights, lines, self.first)
-        seconds, self._began = time.perf_counter() - self._began, time.perf_counter()
-        _log.info(
-            f"epoch {line['epoch']}/{self.recipe.epochs}: loss {line['train_loss']:.3f}, {_describe(line)} ({seconds:.0f} s)"
-        )
+    def _calibrate(self, val: Fingerprints) -> None:
+        if len(val):
+            logits, targets = self._logits_and_targets(val)
+            scale_logits(self.model, float(calibrate(logits[None], targets, self.recipe.balance)))
+
+    def _score(self, val: Fingerprints) -> Metrics:
+        if not len(val):
+            return {"val_top1": None, "val_mean_per_class": None}
+        (logits, targets), groups = self._logits_and_targets(val), number_groups(val)
+        line: Metrics = {"val_photos": len(val), "val_groups": len(groups.unique())}
+        for name, classes in (("val_top1", None), ("val_mean_per_class", targets)):
+            line[name], *line[f"{name}_interval"] = accuracy(logits.argmax(1) == targets, groups, classes)
+        return line
+
+    def _review(self, fit: FrozenFit, val: Fingerprints, is_tuned: bool) -> float:
+        loss, suspects = fit.review(val, is_tuned)
+        self.folder.write_fit(self.model, fit.train, val, is_tuned)
+        if not self.first:  # epoch 0's list is the better: the model had not yet learned the labels
+            doubted = {*self.train.paths, *(self.val.paths if self.doubts_val else ())}
+            self.folder.write_suspects([row for row in suspects if row[0] in doubted])
+        return loss
+
+    def _take_weights(self, name: str) -> None:
+        self.model.eval().load_state_dict(self.folder.read(name)[0])
+        self.model.unknown_check = self.folder.read(UNKNOWN_FILE)[0]
+
+    def _save_epoch(self, loop: Loop, lines: list[Metrics], line: Metrics, took: str = "") -> None:
+        tensors, scaler = loop.state()
+        self.folder.write(CHECKPOINT_FILE, tensors, scaler=scaler, metrics=lines, start=self.first)
+        weights = self.model.state_dict() if line["kept_epoch"] else self.folder.read(FROZEN_FIT_FILE)[0]
+        self.folder.publish(self.model, weights, lines or [line], self.first)
+        epoch = f"epoch {line['epoch']}/{self.recipe.epochs}"
+        _log.info(f"{epoch}: loss {line['train_loss']:.3f}, {_describe(line)}{took}")
         if line["epoch"] > line["kept_epoch"]:
-            advice = "; try a lower backbone_lr, or flip=false if mirror images are other classes"
+            advice = "try a lower backbone_lr, or flip=false if a mirror image is another class"
             _log.warning(
-                f"that is below epoch 0's {line['frozen_top1']:.1f}%, so epoch 0 stays saved{advice}"
+                f"that is below epoch 0's {line['frozen_top1']:.1f}%, so epoch 0 stays saved; {advice}"
             )
 
     def _finish(self, lines: list[Metrics]) -> list[Metrics]:
-        if self.is_main:
-            self.folder.publish(self.model, self.model.state_dict(), lines, self.first)
-            self.folder.finish()
-            _log.info(f"saved epoch {lines[-1]['epoch']} in {self.folder.path}: {_describe(lines[-1])}")
-            _log.info(f"next: fgvc-layers predict {shlex.quote(str(self.folder.path))} PHOTO_OR_FOLDER")
+        self.folder.publish(self.model, self.model.state_dict(), lines, self.first, is_final=True)
+        _log.info(f"saved epoch {lines[-1]['epoch']} in {self.folder.path}: {_describe(lines[-1])}")
+        _log.info(f"next: fgvc-layers predict {shlex.quote(str(self.folder.path))} PHOTO_OR_FOLDER")
         self.machine.state.wait_for_everyone()
         return lines
 
 
 def _has_collapsed(line: Metrics) -> bool:
-    """Whether top-1 is more than a standard error below epoch 0's. Picking the best epoch would inflate it."""
-    before = line["frozen_top1"]
-    return before is not None and line["val_top1"] < before - math.sqrt(
-        before * (100 - before) / line["val_groups"]
-    )
+    """Whether top-1 is over a standard error below epoch 0's. Picking the best epoch would inflate it."""
+    if (before := line["frozen_top1"]) is None:
+        return False
+    return line["val_top1"] < before - math.sqrt(before * (100 - before) / line["val_groups"])
 
 
 def _describe(line: Metrics) -> str:
-    if "val_groups" not in line:
+    if "val_groups" not in line:  # no validation photos, or a line from format 1 or 2
         return "not validated" if line["val_top1"] is None else f"held-out top-1 {line['val_top1']:.1f}%"
-    top1, mean = (
-        with_interval(line[key], *line[f"{key}_interval"]) for key in ("val_top1", "val_mean_per_class")
-    )
-    return f"held-out top-1 {top1}, mean per class {mean}, on {line['val_photos']} photos in {line['val_groups']} groups"
-
-
-@contextmanager
-def _frozen(module: nn.Module) -> Iterator[None]:
-    trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
-    module.requires_grad_(False)
-    try:
-        yield
-    finally:
-        for parameter in trainable:
-            parameter.requires_grad_(True)
+    top1, mean = (with_interval(line[x], *line[f"{x}_interval"]) for x in ("val_top1", "val_mean_per_class"))
+    count = f"{line['val_photos']} photos in {line['val_groups']} group(s)"
+    return f"held-out top-1 {top1}, mean per class {mean}, on {count}"
