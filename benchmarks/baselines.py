@@ -9,6 +9,10 @@ from einops import rearrange
 from torch import nn
 
 
+def keep_top_by_indexing(tokens, scores, k):
+    return tokens[torch.arange(len(tokens), device=tokens.device)[:, None], scores.topk(k).indices]
+
+
 def keep_top(tokens, scores, k):
     return tokens.gather(1, scores.topk(k).indices[:, :, None].expand(-1, -1, tokens.shape[2]))
 

@@ -3,6 +3,7 @@
 ours, ours_compiled: the layer, eager and under `torch.compile`.
 paper: as the paper or its authors' code has it.
 best, best_compiled: the fastest plain PyTorch that we know.
+indexing: FFA's `best`, picking the tokens by indexing and not by `gather`, which a CPU often prefers.
 copy: a copy of the input, for scale.
 """
 
@@ -65,7 +66,7 @@ def title(layer, case, passes):
 def ffa_rows(similarity, passes):
     def forms(case):
         if 4 * case.batch * case.side**4 <= _MAX_MATRIX_BYTES:
-            return FORMS
+            return [*FORMS, "indexing"]
         # These need the N x N matrix, which does not fit.
         return [form for form in WITHOUT_PAPER if similarity != "l2" or not form.startswith("best")]
 
@@ -79,19 +80,18 @@ def ffa_rows(similarity, passes):
     ids=str,
 )
 def test_ffa(measure, similarity, case, passes, form):
-    def baseline(score):
+    def baseline(score, keep_top=baselines.keep_top):
         def select(x):
             tokens = x.flatten(2).mT
             # Half precision is the faster on a GPU, where only L2 and cdist need more; on a CPU, the slower.
             half_serves = ON_GPU and similarity != "l2" and score is not baselines.distance_matrix
-            return baselines.keep_top(
-                tokens, score(tokens.detach() if half_serves else tokens.detach().float()), K
-            )
+            return keep_top(tokens, score(tokens.detach() if half_serves else tokens.detach().float()), K)
 
         return select
 
     paper, best = map(baseline, SCORERS[similarity])
-    function = choose(form, passes, ours=FFA(K, similarity), paper=paper, best=best)
+    indexing = baseline(SCORERS[similarity][1], baselines.keep_top_by_indexing)
+    function = choose(form, passes, ours=FFA(K, similarity), paper=paper, best=best, indexing=indexing)
     measure(title(f"FFA, {similarity}", case, passes), function, case.inputs(passes == "backward"))
 
 

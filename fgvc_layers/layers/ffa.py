@@ -93,7 +93,7 @@ def select_tokens(
     tensor([[2]])
     """
     _check(tokens, similarity, mask)
-    _, count, channels = tokens.shape
+    batch, count, channels = tokens.shape
     if check_count("k", k) > count:
         raise ValueError(
             f"k must not exceed the {count} tokens of an input {tuple(tokens.shape)} read as "
@@ -106,7 +106,10 @@ def select_tokens(
     else:
         scores = discrimination_scores(tokens, similarity, mask)
         indices = scores.topk(k).indices
-    kept = tokens.gather(1, indices[:, :, None].expand(-1, -1, channels))
+    if tokens.is_cpu:  # indexing is twice as fast there, but on a GPU its backward pass sorts
+        kept = tokens[torch.arange(batch, device="cpu")[:, None], indices]
+    else:
+        kept = tokens.gather(1, indices[:, :, None].expand(-1, -1, channels))
     if mask is not None:
         kept = kept.where(mask.gather(1, indices)[:, :, None], 0)
     # Multiply by NaN where a score is NaN or inf, or a bad token that was not kept would go unnoticed.

@@ -22,7 +22,7 @@ class HierarchicalStageAggregation(nn.Module):
 
     Args:
         pool: "max", "avg", a module, or a sequence with one of those for each stage. A module is
-            handed tokens (B, N, C), so `HSFA(pool=FFA(reduce="mean"))` is the TransIFC+ form.
+            handed tokens (B, N, C), so `HSFA(pool=FFA(reduce="mean"))` is TransIFC+.
         output_size: The grid that "max" and "avg" pool to. Above 1 it needs maps, and each stage is
             flattened channel by channel in either layout.
         input_fmt: "NCHW" or "NHWC".

@@ -33,3 +33,9 @@ def test_pools_and_the_crop_compute_what_ours_do():
     torch.testing.assert_close(
         baselines.crop_by_grid_sample(maps, crop.boxes(maps[:, 0]), 5), crop(maps, maps[:, 0])
     )
+
+
+@pytest.mark.parametrize("keep_top", [baselines.keep_top, baselines.keep_top_by_indexing])
+def test_the_top_tokens_are_kept_best_first(keep_top):
+    tokens, scores = torch.randn(2, 3, 4), torch.tensor([[0.0, 2, 1], [5, 3, 4]])
+    assert torch.equal(keep_top(tokens, scores, 2), torch.stack([tokens[0, [1, 2]], tokens[1, [0, 2]]]))
