@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -36,17 +36,15 @@ class Classifier(nn.Module, ABC):
     Attributes:
         min_batch_size: The smallest batch that trains.
         sums_classifiers: Whether the logits are the sum of those of `get_classifier`'s layers. The
-            frozen fit then weighs them against each other; otherwise it fits each alone.
+            frozen fit then weighs them against each other; otherwise it takes them to be averaged.
         pretrained_cfg: timm's record of the preprocessing and the class names.
         unknown_check: What training measured to recognise photos of no known class; otherwise empty.
         folder: Where the model was loaded from or trained into, if anywhere.
-        unknown_check: What training measured, by which `predict` marks a photo as unknown.
     """
 
     min_batch_size = 1
     sums_classifiers = False
     folder: Path | None = None
-    unknown_check: Mapping[str, Tensor] = {}
 
     def __init__(
         self,

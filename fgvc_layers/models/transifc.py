@@ -194,7 +194,7 @@ def transifc(
 
     `ffa`, `hsfa` and `last_average` switch its three branches: the last stage's `k` most distinctive
     tokens, each earlier stage under `pool`, and the whole last stage. `backbone_options` are those of
-    `Backbone`. The defaults depart from the paper, whose literal form is `similarity="l2",
+    `Backbone`. The defaults depart from the paper, whose own model is `similarity="l2",
     reduce="flatten", last_average=False, branch_norm=False`; docs/papers.md says why.
 
     >>> transifc("resnet18", 10, pretrained_backbone=False, img_size=64)(torch.randn(2, 3, 64, 64)).shape
