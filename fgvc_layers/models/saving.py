@@ -19,8 +19,7 @@ from fgvc_layers.models.probe import evaluating, recording
 from fgvc_layers.models.registry import ARCHITECTURE_PREFIX, METHODS, method_of, restore_config
 
 FORMAT_VERSION = 3
-CONFIG_FILE, WEIGHTS_FILE = "config.json", "model.safetensors"
-UNKNOWN_FILE = "unknown.safetensors"
+CONFIG_FILE, WEIGHTS_FILE, UNKNOWN_FILE = "config.json", "model.safetensors", "unknown.safetensors"
 
 
 def save(model: nn.Module, folder: str | os.PathLike[str], class_names: Sequence[str] | None = None) -> None:
@@ -42,9 +41,8 @@ def save(model: nn.Module, folder: str | os.PathLike[str], class_names: Sequence
 def write_model(
     model: Classifier, weights: Mapping[str, Tensor], folder: Path, class_names: Sequence[str] | None = None
 ) -> None:
-    cfg = dict(model.pretrained_cfg)
-    own_names = cfg.pop("label_names", None)
-    names = own_names if class_names is None else class_names
+    cfg = {key: value for key, value in model.pretrained_cfg.items() if key != "label_names"}
+    names = model.pretrained_cfg.get("label_names") if class_names is None else class_names
     config = {
         "architecture": cfg.pop("architecture"),
         "fgvc_layers_format": FORMAT_VERSION,
@@ -68,10 +66,11 @@ def write_model(
 
 
 def signature(model: Classifier) -> Tensor:
-    """A few values of every weight, and the input's size: what was measured holds while these do."""
+    """A few values of every weight, and the input's size and crop: what was measured holds while these do."""
     tensors = [x for x in model.state_dict().values() if x.is_floating_point()]
     rows = [x[(slice(1),) * (x.ndim - 1)].flatten() for x in tensors]
-    return torch.cat([*rows, rows[0].new_tensor([*model.input_size, model.num_classes])]).cpu()
+    crop = model.pretrained_cfg["crop_pct"], model.pretrained_cfg["crop_mode"] == "squash"
+    return torch.cat([*rows, torch.tensor([*model.input_size, *crop]).to(rows[0])]).cpu()
 
 
 def matches_weights(measured: Mapping[str, Tensor], model: Classifier) -> bool:
@@ -170,10 +169,7 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
 
 def write_tensors(tensors: Mapping[str, Tensor], path: Path, **metadata: Any) -> None:
     # safetensors refuses channels-last tensors, and tensors that share memory.
-    copies = {
-        name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-        for name, tensor in tensors.items()
-    }
+    copies = {name: x.new_empty(x.shape, device="cpu").copy_(x.data) for name, x in tensors.items()}
     try:
         with replacing(path) as partial:
             save_file(copies, partial, {key: json.dumps(value) for key, value in metadata.items()} or None)

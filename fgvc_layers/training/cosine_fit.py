@@ -14,7 +14,7 @@ from torch import Tensor
 
 _SHRINKAGE = 0.5  # times the mean variance within classes, added to every variance
 _FOLDS = 5
-_ELEMENTS_AT_ONCE = 2**22
+ELEMENTS_AT_ONCE = 2**22
 # The calibrated scale of the logits is near 10 n^(2/3), for n photos a class; cross-validation refines it.
 _USUAL_SCALE, _GROWTH, _PULL = 10.0, 2 / 3, 4.0
 
@@ -34,10 +34,10 @@ class CosineFit(NamedTuple):
         return (x.square().sum(1) - (x @ self.factor.T).square().sum(1)).clamp(min=1e-20).sqrt()
 
 
-def fit_cosine(x: Tensor, labels: Tensor, rows: Tensor, classes: int, centred: bool = True) -> CosineFit:
+def fit_cosine(x: Tensor, labels: Tensor, rows: Tensor, classes: int, centred: bool) -> CosineFit:
     """Fit on the given rows of features (N, D). A class with no row gets zero weights."""
     width, counts = x.shape[1], labels[rows].bincount(minlength=classes)[:, None]
-    chunks, means = rows.split(max(_ELEMENTS_AT_ONCE // width, 2 * width)), x.new_zeros(classes, width)
+    chunks, means = rows.split(max(ELEMENTS_AT_ONCE // width, 2 * width)), x.new_zeros(classes, width)
     for chunk in chunks:
         means.index_add_(0, labels[chunk], x[chunk] / counts[labels[chunk]])
     centre = means.sum(0) / counts.count_nonzero() * centred
@@ -64,7 +64,6 @@ class CrossValidated:
     Args:
         groups: Photos with one number stay in one fold.
         weigh: Give each fit the weight that it earns, and not an equal one.
-        centred: Take cosines from the mean of the class means, and not from the origin.
         balance: Take all classes to be equally likely, and not as frequent as they are in `labels`.
 
     Attributes:
@@ -73,29 +72,21 @@ class CrossValidated:
     """
 
     def __init__(
-        self,
-        features: Sequence[Tensor],
-        labels: Tensor,
-        groups: Tensor,
-        classes: int,
-        balance: bool,
-        weigh: bool = True,
-        centred: bool = True,
+        self, features: list[Tensor], labels: Tensor, groups: Tensor, classes: int, balance: bool, weigh: bool
     ) -> None:
-        self.features, self.labels, counts = features, labels, labels.bincount(minlength=classes)
-        every = torch.arange(len(labels))
-        self.fits = [fit_cosine(x, labels, every, classes, centred) for x in features]
-        self._folds = [
-            (held, [fit_cosine(x, labels, rest, classes, centred) for x in features])
-            for held, rest in _stratified_folds(labels, groups)
-        ]
+        self.features, counts = features, labels.bincount(minlength=classes)
+
+        def fit(rows: Tensor) -> list[CosineFit]:  # the mean of all classes' means needs photos of each
+            return [fit_cosine(x, labels, rows, classes, centred=bool(counts.all())) for x in features]
+
+        self.fits = fit(torch.arange(len(labels)))
+        self._folds = [(held, fit(rest)) for held, rest in _stratified_folds(labels, groups)]
         self.prior = (counts.clamp(min=1) / counts.max()).log() * (not balance)
-        sizes = [_rms_distance(x, fit.centre) for x, fit in zip(features, self.fits, strict=True)]
-        groups_a_class = torch.stack([labels, groups]).unique(dim=1)[0].unique(return_counts=True)[1]
-        shots = float(groups_a_class.log().mean().exp())
-        self.scales = _USUAL_SCALE * shots**_GROWTH / torch.stack(sizes) / len(features)
+        norms = [x.dist(one.centre) / len(x) ** 0.5 for x, one in zip(features, self.fits, strict=True)]
+        shots = float(count_groups(labels, groups)[labels.unique()].log().mean().exp())
+        self.scales = _USUAL_SCALE * shots**_GROWTH / torch.stack(norms).clamp(min=1e-10) / len(features)
         if self._folds:
-            step = 1 + len(labels) * classes // _ELEMENTS_AT_ONCE
+            step = 1 + len(labels) * classes // ELEMENTS_AT_ONCE
             parts = [_logits(fits, [x[held[::step]] for x in features]) for held, fits in self._folds]
             # A fold has fewer photos than the whole, and so needs a lower scale.
             fewer = (1 - 1 / min(max(shots, 2), _FOLDS)) ** _GROWTH
@@ -103,19 +94,16 @@ class CrossValidated:
             targets = labels[torch.cat([held[::step] for held, _ in self._folds])]
             self.scales *= calibrate(logits if weigh else logits.sum(0)[None], targets, balance, self.prior)
 
-    def logits(self, inputs: Sequence[Tensor], fits: Sequence[CosineFit] = ()) -> Tensor:
-        return torch.einsum("h,hnc->nc", self.scales, _logits(fits or self.fits, inputs)) + self.prior
+    def judge(self, fits: list[CosineFit], inputs: list[Tensor]) -> tuple[Tensor, Tensor]:
+        """The calibrated logits, and the best cosines."""
+        logits = torch.einsum("h,hnc->nc", self.scales, _logits(fits, inputs)) + self.prior
+        return logits, best_cosine(fits, self.scales, inputs)
 
     def out_of_fold(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Batches of (rows, logits, best cosines), each from the fits that never saw those rows."""
         for held, fits in self._folds:
-            for rows in held.split(max(_ELEMENTS_AT_ONCE // len(self.prior), 1)):
-                yield self.judge(rows, [x[rows] for x in self.features], fits)
-
-    def judge(
-        self, rows: Tensor, inputs: list[Tensor], fits: list[CosineFit]
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        return rows, self.logits(inputs, fits), best_cosine(fits, self.scales, inputs)
+            for rows in held.split(max(ELEMENTS_AT_ONCE // len(self.prior), 1)):
+                yield rows, *self.judge(fits, [x[rows] for x in self.features])
 
 
 def best_cosine(fits: Sequence[CosineFit], scales: Tensor, inputs: Sequence[Tensor]) -> Tensor:
@@ -128,9 +116,9 @@ def _logits(fits: Sequence[CosineFit], inputs: Sequence[Tensor]) -> Tensor:
     return torch.stack([fit.logits(x) for fit, x in zip(fits, inputs, strict=True)])
 
 
-def _rms_distance(x: Tensor, centre: Tensor) -> Tensor:
-    variance, mean = torch.var_mean(x, 0, correction=0)
-    return (variance + (mean - centre).square()).sum().sqrt().clamp(min=1e-10)
+def count_groups(labels: Tensor, groups: Tensor) -> Tensor:
+    """How many groups each class has photos in."""
+    return torch.stack([labels, groups]).unique(dim=1)[0].bincount()
 
 
 def _stratified_folds(labels: Tensor, groups: Tensor) -> list[tuple[Tensor, Tensor]]:

@@ -1,7 +1,6 @@
 """A run on disk. Until it finishes, the checkpoint is the one source of truth."""
 
 import json
-import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,12 +14,11 @@ from fgvc_layers.models import Classifier, saving
 from fgvc_layers.models.saving import read_tensors, replacing
 from fgvc_layers.workflow.data.files import LOCK_FILE, RUN_FILE
 from fgvc_layers.workflow.data.fingerprints import Fingerprints
-from fgvc_layers.workflow.data.tables import write_table
 from fgvc_layers.workflow.pictures import draw_curves
 
 CHECKPOINT_FILE, FROZEN_FIT_FILE = "checkpoint.safetensors", "epoch0.safetensors"
 _THUMBNAILS_FILE, _FEATURES_FILE = "trained_on.safetensors", "features.safetensors"
-_METRICS_FILE, _SUSPECTS_FILE = "metrics.jsonl", "suspects.csv"
+_METRICS_FILE = "metrics.jsonl"
 
 Metrics = dict[str, Any]
 
@@ -31,8 +29,8 @@ class RunFolder:
     def __init__(self, path: Path, is_main: bool) -> None:
         self.path, self.is_main, self.lock = path, is_main, FileLock(path / LOCK_FILE, timeout=0)
 
-    def on_main(self, read: Callable[..., Any], *args: Any) -> Any:
-        return broadcast_object_list([read(*args) if self.is_main else None])[0]
+    def on_main(self, action: Callable[..., Any], *args: Any) -> Any:
+        return broadcast_object_list([action(*args) if self.is_main else None])[0]
 
     def read(self, name: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
         return self.on_main(read_tensors, self.path / name)
@@ -42,7 +40,8 @@ class RunFolder:
             saving.write_tensors(tensors, self.path / name, **facts)
 
     def metrics(self) -> list[Metrics]:
-        return self.on_main(_read_metrics, self.path)
+        path = self.path / _METRICS_FILE
+        return list(map(json.loads, path.read_bytes().splitlines())) if path.exists() else []
 
     def settings_to_resume(self, resume: bool) -> dict[str, Any]:
         """What the run began with; nothing where none has left a model yet. Refuses any other folder."""
@@ -54,8 +53,8 @@ class RunFolder:
             return {}
         if not resume:
             raise FileExistsError(f"{self.path} already holds a run; pass --resume, or another --out")
-        is_finished = any(line["epoch"] == settings["epochs"] for line in _read_metrics(self.path))
-        if CHECKPOINT_FILE not in names and not is_finished:
+        last = 0 if settings.get("stops_early") else settings["epochs"]
+        if CHECKPOINT_FILE not in names and all(line["epoch"] != last for line in self.metrics()):
             raise FileExistsError(f"{self.path} has no {CHECKPOINT_FILE} to resume from; try --init")
         return settings
 
@@ -79,40 +78,28 @@ class RunFolder:
         self.write(saving.UNKNOWN_FILE, model.unknown_check)
         photos = train + val
         tensors = {"features": torch.from_numpy(photos.features), "signature": saving.signature(model)}
-        facts = {"digests": [*photos.digests], "groups": [*photos.groups], "crop": _crop_of(model)}
-        self._write_photos(_FEATURES_FILE, photos, tensors, **facts, in_train=len(train), is_tuned=is_tuned)
-
-    def write_suspects(self, rows: list[Any]) -> None:
-        if self.is_main:
-            write_table(self.path / _SUSPECTS_FILE, ("path", "label", "predicted", "probability"), rows, True)
-            logging.getLogger(__name__).info(f"{len(rows)} doubtful label(s): {self.path / _SUSPECTS_FILE}")
+        facts = {"digests": [*photos.digests], "groups": [*photos.groups], "in_train": len(train)}
+        self._write_photos(_FEATURES_FILE, photos, tensors, **facts, is_tuned=is_tuned)
 
     def recover_frozen_fit(self) -> bool:
         """Whether epoch 0's weights are there. If their file was deleted, the saved model may be them."""
-        is_there = self.on_main((self.path / FROZEN_FIT_FILE).exists)
-        if is_saved := not is_there and [line.get("kept_epoch") for line in self.metrics()[-1:]] == [0]:
-            self.write(FROZEN_FIT_FILE, self.read(saving.WEIGHTS_FILE)[0])
-        return is_there or is_saved
+        path = self.path / FROZEN_FIT_FILE
+        if not path.exists() and [line.get("kept_epoch") for line in self.metrics()[-1:]] == [0]:
+            self.write(FROZEN_FIT_FILE, read_tensors(self.path / saving.WEIGHTS_FILE)[0])
+        return path.exists()
 
-    def publish(
-        self, model: Classifier, weights: Any, lines: list[Metrics], first: Any, is_final: bool = False
-    ) -> None:
+    def publish(self, model: Classifier, weights: Any, lines: list[Metrics], first: Metrics | None) -> None:
         """Write what users read: the metrics, their curves and the model. `first` is epoch 0's line."""
-        if self.is_main:
-            self._write_text(_METRICS_FILE, "\n".join(map(json.dumps, lines)))
-            epochs = {line["epoch"]: line for line in [first, *lines] if line}.values()
-            draw_curves([*epochs], lines[-1].get("kept_epoch", lines[-1]["epoch"]), self.path / "curves.png")
-            saving.write_model(model, weights, self.path)
-            for name in (CHECKPOINT_FILE, FROZEN_FIT_FILE) if is_final else ():
-                (self.path / name).unlink(missing_ok=True)
+        self._write_text(_METRICS_FILE, "\n".join(map(json.dumps, lines)))
+        epochs = {line["epoch"]: line for line in [first, *lines] if line}.values()
+        draw_curves([*epochs], lines[-1].get("kept_epoch", lines[-1]["epoch"]), self.path / "curves.png")
+        saving.write_model(model, weights, self.path)
 
     def _write_text(self, name: str, text: str) -> None:
         with replacing(self.path / name) as partial:
             partial.write_text(text + "\n", encoding="utf-8")
 
-    def _write_photos(
-        self, name: str, photos: Fingerprints, tensors: dict[str, Tensor], **facts: Any
-    ) -> None:
+    def _write_photos(self, name: str, photos: Fingerprints, tensors: Any, **facts: Any) -> None:
         classes = list(dict.fromkeys(photos.labels))
         tensors |= {"thumbnails": torch.from_numpy(photos.thumbnails), "labels": photos.targets(classes)}
         self.write(name, tensors, classes=classes, **facts)
@@ -130,24 +117,15 @@ def photos_trained_on(folder: Path | None) -> Fingerprints:
 def stored_features(folder: Path | None, model: Classifier) -> tuple[Fingerprints, Fingerprints, bool]:
     """A run's training and validation photos, if their features still hold; and whether it was fine-tuned."""
     tensors, facts = read_tensors(folder / _FEATURES_FILE) if folder else ({}, {})
-    if not saving.matches_weights(tensors, model) or facts["crop"] != _crop_of(model):
+    if not saving.matches_weights(tensors, model):
         return Fingerprints.of(), Fingerprints.of(), bool(folder)
     photos = _photos_from(tensors, facts)
     return photos[: facts["in_train"]], photos[facts["in_train"] :], facts["is_tuned"]
 
 
-def _crop_of(model: Classifier) -> list[Any]:
-    return [model.pretrained_cfg["crop_pct"], model.pretrained_cfg["crop_mode"]]
-
-
 def _photos_from(tensors: dict[str, Tensor], facts: dict[str, Any]) -> Fingerprints:
     labels = [facts["classes"][number] for number in tensors.pop("labels").tolist()]
     return Fingerprints.of(**facts, **{name: x.numpy() for name, x in tensors.items()}, labels=labels)
-
-
-def _read_metrics(folder: Path) -> list[Metrics]:
-    path = folder / _METRICS_FILE
-    return list(map(json.loads, path.read_bytes().splitlines())) if path.exists() else []
 
 
 def _read_record(folder: Path) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """Fitting a model's classifiers on its frozen features, and what cross-validating that fit shows."""
 
-from collections.abc import Sequence
-from itertools import chain
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from fgvc_layers.models import Classifier
 from fgvc_layers.models.saving import signature
-from fgvc_layers.training.cosine_fit import CrossValidated
+from fgvc_layers.training.cosine_fit import CrossValidated, count_groups
 from fgvc_layers.training.recipes import batch_norms, has_statistics
 from fgvc_layers.workflow.data.duplicates import join_named, number_duplicates
 from fgvc_layers.workflow.data.fingerprints import Fingerprints
@@ -43,68 +42,69 @@ def scale_logits(model: Classifier, factor: float) -> None:
 
 
 class FrozenFit:
-    """A cross-validated fit on the `train` photos' features. The `kept` classes have no photos in it."""
+    """A cross-validated fit on the `train` photos' features. A class with none keeps its weights."""
 
-    @torch.no_grad()
-    def __init__(
-        self, model: Classifier, train: Fingerprints, balance: bool, kept: Sequence[str] = ()
-    ) -> None:
+    def __init__(self, model: Classifier, train: Fingerprints, balance: bool) -> None:
         self.model, self.train, self.names = model, train, class_names(model)
-        self.is_kept = torch.tensor([name in kept for name in self.names])
         labels, near = train.targets(self.names), number_duplicates(train, Fingerprints.of())[1]
+        self.is_kept = labels.bincount(minlength=len(self.names)) == 0
         groups = torch.from_numpy(join_named(near, train.groups))
         # A class that is all one named group can still be checked, between its distinct photos.
-        is_one_group = torch.stack([labels, groups]).unique(dim=1)[0].bincount()[labels] == 1
-        groups = torch.where(is_one_group, torch.from_numpy(near) + len(train), groups)
-        options = {"balance": balance, "weigh": model.sums_classifiers, "centred": not kept}
-        self.cv = CrossValidated(self._inputs_of(train), labels, groups, len(self.names), **options)
-
-    def _inputs_of(self, photos: Fingerprints) -> list[Tensor]:
-        batches = map(self.model.classifier_inputs, feature_batches(self.model, photos))
-        return [torch.cat(parts).float().cpu() for parts in zip(*batches, strict=True)]
+        groups = groups.where(count_groups(labels, groups)[labels] > 1, torch.from_numpy(near) + len(train))
+        inputs = [torch.cat(parts) for parts in zip(*self._inputs_of(train), strict=True)]
+        self.cv = CrossValidated(inputs, labels, groups, len(self.names), balance, model.sums_classifiers)
 
     @torch.no_grad()
-    def install(self) -> None:
-        """Put the fit into the model's classifiers, but for the kept classes' rows."""
+    def _inputs_of(self, photos: Fingerprints) -> Iterator[list[Tensor]]:
+        for features in feature_batches(self.model, photos) if len(photos) else ():
+            yield [x.float().cpu() for x in self.model.classifier_inputs(features)]
+
+    def _judged(self, photos: Fingerprints, start: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Batches of (rows, logits, best cosines): the whole fit's on `photos`, and then the folds'."""
+        for inputs in self._inputs_of(photos):
+            yield torch.arange(start, start := start + len(inputs[0])), *self.cv.judge(self.cv.fits, inputs)
+        yield from self.cv.out_of_fold()
+
+    @torch.no_grad()
+    def install(self, share: float = 1.0) -> None:
+        """Move the classifiers this `share` of the way to the fit, but for the kept classes' rows."""
         model, cv, is_fitted, offset = self.model, self.cv, ~self.is_kept, self.cv.prior
         if self.is_kept.any():  # raise the fitted classes just enough to win most of their own photos
-            logits = cv.logits(cv.features)
-            for rows, out_of_fold, _ in cv.out_of_fold():
-                logits[rows] = out_of_fold
-            rivals = torch.cat([model.forward_head(x).cpu() for x in feature_batches(model, self.train)])
-            deficits = rivals[:, self.is_kept].amax(1) - logits[:, is_fitted].amax(1)
+            batches = map(model.forward_head, feature_batches(model, self.train))
+            rivals = torch.cat([logits.float().cpu()[:, self.is_kept].amax(1) for logits in batches])
+            deficits = torch.empty_like(rivals)
+            for rows, logits, _ in self._judged(self.train, 0):
+                deficits[rows] = rivals[rows] - logits[:, is_fitted].amax(1)
             offset = offset + deficits.quantile(_WON_FROM_KEPT, interpolation="higher")
         layers = model.classifiers().values()
-        share = 1 if model.sums_classifiers else len(layers)  # other models average their heads
+        heads = 1 if model.sums_classifiers else len(layers)  # other models average theirs
         for layer, fit, scale in zip(layers, cv.fits, cv.scales, strict=True):
             bias = offset / len(layers) - scale * fit.weight @ fit.centre
-            for parameter, values in ((layer.weight, scale * fit.weight), (layer.bias, bias)):
-                parameter[is_fitted] = (share * values[is_fitted]).to(parameter)
+            for old, new in ((layer.weight, scale * fit.weight), (layer.bias, bias)):
+                old[is_fitted] = old[is_fitted].lerp((heads * new[is_fitted]).to(old), share)
 
-    @torch.no_grad()
     def review(self, val: Fingerprints, is_tuned: bool) -> tuple[float, list[tuple[Any, str, str, float]]]:
         """Give the model its `unknown` check. Returns the loss, and the doubtful labels, worst first.
 
         Args:
             is_tuned: The backbone has trained on the photos, so they look more typical than new ones.
         """
-        cv, photos, names = self.cv, self.train + val, self.names
-        targets, found = photos.targets(names), []
-        held = torch.arange(len(self.train), len(photos)).split(1024) if len(val) else ()
-        validated = (cv.judge(rows, self._inputs_of(photos[rows.numpy()]), cv.fits) for rows in held)
-        for rows, logits, cosines in chain(cv.out_of_fold(), validated):
+        cv, photos, found = self.cv, self.train + val, []
+        targets, self.model.unknown_check = photos.targets(self.names), {}
+        for rows, logits, cosines in self._judged(val, len(self.train)):
             losses = F.cross_entropy(logits, targets[rows], reduction="none")
             found.append((rows, *logits.double().softmax(1).max(1), losses, cosines))
         if not found or self.is_kept.any():  # one photo a class, or classes that the fit never saw
             return 0.0, []
         rows, chances, guesses, losses, cosines = map(torch.cat, zip(*found, strict=True))
         if is_tuned and len(val) >= _ENOUGH_HELD_OUT:
-            cosines = cosines[rows >= len(self.train)]
+            cosines = cosines[: len(val)]
         threshold = cosines.kthvalue(max(int(_FALSE_ALARMS * (len(cosines) + 1)), 1)).values
         check = {f"{name}/{i}": x for i, fit in enumerate(cv.fits) for name, x in fit._asdict().items()}
         check.update(scales=cv.scales, threshold=threshold, signature=signature(self.model))
         self.model.unknown_check = check
-        order = [i for i in chances.argsort(descending=True).tolist() if guesses[i] != targets[rows[i]]]
-        doubted = photos[rows[order].numpy()]
-        columns = (doubted.paths, doubted.labels, [names[i] for i in guesses[order]], chances[order].tolist())
-        return float(losses.mean()), list(zip(*columns, strict=True))
+        order = chances.argsort(descending=True, stable=True)
+        order = order[(guesses != targets[rows])[order]].tolist()
+        paths, labels = photos.paths[rows[order].numpy()], photos.labels[rows[order].numpy()]
+        predicted = [self.names[number] for number in guesses[order].tolist()]
+        return float(losses.mean()), list(zip(paths, labels, predicted, chances[order].tolist(), strict=True))

@@ -1,5 +1,6 @@
 """Starting from an earlier model: which of its classes and photos a new run inherits."""
 
+import logging
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,8 @@ from fgvc_layers.workflow.data.duplicates import number_duplicates
 from fgvc_layers.workflow.data.fingerprints import Fingerprints
 from fgvc_layers.workflow.data.samples import in_class_order, match_classes
 from fgvc_layers.workflow.train.folder import photos_trained_on, stored_features
+
+_log = logging.getLogger(__name__)
 
 _ASSUMED_PHOTOS = 3  # of each class, where a model does not record its photos' labels
 
@@ -24,6 +27,7 @@ class Inheritance:
         train, val: The earlier photos that are not in the new data, with their stored features.
         lacking: Classes with most of their photos absent, which fine-tuning would erase.
         kept: Those of them with no stored features either, whose weights must stay as they are.
+        share: The weight of a new fit against the model's, which knows photos that it cannot be given.
         is_tuned: Whether the backbone has trained on the earlier photos.
     """
 
@@ -31,15 +35,9 @@ class Inheritance:
     train: Fingerprints
     val: Fingerprints
     lacking: list[str]
-    kept: list[str]
+    kept: set[str]
+    share: float
     is_tuned: bool
-
-    def explanation(self) -> str:
-        kept = f"{len(self.kept)} have no stored features either, and may lose photos to new look-alikes. "
-        return (
-            f"stopping at the frozen fit: fine-tuning would erase {len(self.lacking)} class(es) whose photos "
-            f"the data lack, such as {self.lacking[0]!r}. {kept * bool(self.kept)}Add them, or pass --forget"
-        )
 
 
 def inherit(model: Classifier, folder: Path | None, photos: Fingerprints, forget: bool) -> Inheritance:
@@ -52,22 +50,27 @@ def inherit(model: Classifier, folder: Path | None, photos: Fingerprints, forget
 
     def absent(table: Fingerprints) -> Fingerprints:
         """Its photos that the new data lack under any label, with today's spelling of their classes."""
-        if not len(table):
-            return table
-        copies = number_duplicates(photos, table)[0]
+        copies = number_duplicates(photos, table)[0] if len(table) else np.zeros(0)
         table = table.renamed(match_classes(set(table.labels), names))
         return table[~np.isin(copies[len(photos) :], copies[: len(photos)])]
 
-    gone = absent(earlier)
-    recorded = set(match_classes(set(earlier.labels), names).values())
-    assumed = _ASSUMED_PHOTOS if len(gone) or not len(earlier) else 0
-    missing = Counter(gone.labels) + Counter(dict.fromkeys(set(names) - recorded, assumed))
-    # A class whose photos have all been given other labels is no class any more.
-    classes = {*counts, *(name for name in names if missing[name] and not forget)}
-    train, val = (table[np.isin(table.labels, list(classes))] for table in map(absent, stored))
-    lacking = [name for name in names if name in classes and missing[name] > counts[name]]
-    kept = sorted(set(lacking) - set(train.labels))
-    return Inheritance(in_class_order(classes), train, val, lacking, kept, is_tuned)
+    missing, unlabelled = Counter(absent(earlier).labels), earlier[earlier.labels == ""]
+    if not len(unlabelled) or len(absent(unlabelled)):
+        recorded = match_classes(set(earlier.labels), names).values()
+        missing.update(dict.fromkeys(set(names).difference(recorded), _ASSUMED_PHOTOS))
+    lacking = [name for name in names if missing[name] > counts[name] and not forget]
+    # So a class whose photos have all been given other labels is no class any more.
+    classes = {*counts, *lacking}
+    train, val = (table[[label in classes for label in table.labels]] for table in map(absent, stored))
+    kept, share = set(lacking).difference(train.labels), 1.0
+    if kept and counts.keys() == set(names):  # two classifiers of the same classes can be averaged
+        kept, share = set(), len(photos) / (len(photos) + sum(missing[name] for name in kept))
+    if kept >= counts.keys():
+        raise ValueError("the model knows these classes from more photos, and stores none; add those photos")
+    if kept:
+        risk = "may lose photos to new look-alikes, which the score will not show; add their photos"
+        _log.warning(f"{len(kept)} class(es) with no stored features, such as {min(kept)!r}, {risk}")
+    return Inheritance(in_class_order(classes), train, val, lacking, kept, share, is_tuned)
 
 
 def set_classes(model: Classifier, classes: list[str]) -> None:

@@ -64,11 +64,8 @@ class Loop:
         if batch_size * count > len(train):
             raise ValueError(f"each of {count} device(s) needs {batch_size} training photo(s); add some")
         self._scaler = torch.amp.GradScaler(device.type) if machine.precision == "fp16" else None
-        self._recomputed: list[Tensor] = []
-        if machine.grad_checkpointing:
-            model.set_grad_checkpointing()
-            norms = [] if recipe.freeze_norms else batch_norms(model.backbone)
-            self._recomputed = [buffer for norm in norms for buffer in norm.buffers()]
+        norms = batch_norms(model.backbone) if machine.grad_checkpointing and not recipe.freeze_norms else []
+        self._recomputed = [buffer for norm in norms for buffer in norm.buffers()]
 
         targets = train.targets(class_names(model))
         self._order = loaders.SeededShuffle(len(train), seed, machine.state.process_index, count)
@@ -145,14 +142,12 @@ class Loop:
     @contextmanager
     def _frozen_backbone(self) -> Iterator[None]:
         """At a rate of 0, spare the backbone its backward pass."""
-        frozen = [
-            p for p in self.model.backbone.parameters() if p.requires_grad and not self.recipe.backbone_lr
-        ]
-        nn.ParameterList(frozen).requires_grad_(False)
+        parameters = () if self.recipe.backbone_lr else self.model.backbone.parameters()
+        frozen = nn.ParameterList(p for p in parameters if p.requires_grad).requires_grad_(False)
         try:
             yield
         finally:
-            nn.ParameterList(frozen).requires_grad_(True)
+            frozen.requires_grad_(True)
 
     def _backward(self, loss: Tensor) -> None:
         # Recomputing a checkpointed BatchNorm would count the batch twice in its running statistics.

@@ -90,9 +90,9 @@ def train(
     precision = resolve_precision(precision, state.device)
     if recorded.get("precision", precision) != precision:
         _log.warning("the run keeps the precision that it began with, %r", precision := recorded["precision"])
-    machine = Machine(state, precision, compile, grad_checkpointing, workers)
+    machine, resuming = Machine(state, precision, compile, grad_checkpointing, workers), bool(recorded)
 
-    start = unwrap(model) if model is not None else load(init) if init and not recorded else None
+    start = unwrap(model) if model is not None else load(init) if init and not resuming else None
     named = {"backbone": backbone, "img_size": img_size}
     settings |= {key: value for key, value in named.items() if value is not None}
     chosen = Settings(method, recipe, settings, start, recorded)
@@ -105,38 +105,43 @@ def train(
     net.to(state.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     if model is None:
         choose_attention(net, AUTOCAST_DTYPES[precision])
+    if grad_checkpointing:
+        net.set_grad_checkpointing()
     name, (_, height, width) = net.factory_args["backbone"], net.input_size
     _log.info(f"{chosen.method} on {name} at {height} x {width} px, on {state.device}, into {out}")
 
-    source = start.folder if start and not recorded else None
-    earlier = folder.on_main(photos_trained_on, folder.path if recorded else source)
+    source = folder.path if resuming else start.folder if start else None
+    earlier = folder.on_main(photos_trained_on, source)
     photos, in_train = check_photos(given_train + given_val, earlier), len(given_train)
-    inherited = inherit(net, source, photos[:in_train], forget)
+    inherited = inherit(net, None if resuming else source, photos[:in_train], forget or resuming)
     if len(classes := recorded.get("classes", inherited.classes)) < 2:
         raise ValueError(f"training needs two classes or more, and the data has only {classes[0]!r}")
     set_classes(net, classes)
     _log.info(f"{len(classes)} classes: {', '.join(classes[:5])}{', ...' * (len(classes) > 5)}")
-    if inherited.lacking and not recorded:
-        _log.warning(inherited.explanation())
-        plan = replace(plan, epochs=0)
+    if (lacking := inherited.lacking) and plan.epochs:
+        _log.warning(
+            f"stopping at the frozen fit: fine-tuning would erase {len(lacking)} class(es) whose photos "
+            f"the data lack, such as {lacking[0]!r}. Add them, or pass --forget"
+        )
 
-    if fits_first := not recorded and (plan.frozen_fit or plan.epochs == 0):
+    if fits_first := not resuming and (plan.frozen_fit or not plan.epochs or bool(lacking)):
+        if {layer.bias is None for layer in net.classifiers().values()} != {False}:
+            raise ValueError("the frozen fit needs linear classifiers with a bias; set frozen_fit=false")
         learn_statistics(net, photos[:in_train])
-    if fits_first or not (recorded or given_val):  # the hold-out finds near-duplicates by their features
+    if fits_first or not (resuming or given_val):  # the hold-out finds near-duplicates by their features
         photos = machine.feature_taker(net, photos, "taking features")()
-    sides = split_photos(
-        photos, in_train, earlier, inherited.train, seed, bool(recorded), dataset.is_published
-    )
+    sides = split_photos(photos, in_train, earlier, inherited.train, seed, resuming, dataset.is_published)
     digest = digest_of([list(zip(side.digests, side.labels, strict=True)) for side in sides])
-    facts = {"seed": seed, "precision": precision, "processes": state.num_processes}
-    record = chosen.record(net, plan, **facts, classes=classes, photos=digest)
+    facts = {"seed": seed, "precision": precision, "processes": state.num_processes, "classes": classes}
+    record = chosen.record(net, plan, **facts, photos=digest) | {"stops_early": bool(lacking)}
+    plan = replace(plan, epochs=0) if lacking else plan
     try:
-        folder.on_main(folder.claim, record, earlier[~earlier.among(sides[0])] + sides[0], bool(recorded))
+        folder.on_main(folder.claim, record, earlier[~earlier.among(sides[0])] + sides[0], resuming)
         _log.info(f"{len(sides[0])} photos to train on, {len(sides[1])} held out")
         stages = Stages(net, *sides, plan, machine, folder, doubts_val=not given_val)
         if fits_first:
             stages.fit_frozen(inherited)
-        lines = stages.fine_tune(seed, resuming=bool(recorded))
+        lines = stages.fine_tune(seed, resuming)
     finally:
         folder.lock.release()
     net.folder = folder.path.resolve()

@@ -19,7 +19,9 @@ from fgvc_layers.workflow.data.loaders import derive_seed
 _DEFAULT_METHOD = "focus"
 _DEFAULT_MODEL = {"backbone": "vit_small_patch14_reg4_dinov2.lvd142m", "img_size": 224, "drop_path_rate": 0.0}
 # What a run records beside its recipe and its factory's arguments.
-_FACTS = frozenset({"method", "seed", "precision", "processes", "classes", "photos"})
+_FACTS = frozenset({"method", "seed", "precision", "processes", "classes", "photos", "stops_early"})
+
+Values = dict[str, Any]
 
 
 def recipe_owners() -> dict[str, str]:
@@ -27,7 +29,7 @@ def recipe_owners() -> dict[str, str]:
     return {name: owner for owner, m in reversed(METHODS.items()) for name in m.recipes if name != "default"}
 
 
-def _flat(recipe: Recipe) -> dict[str, Any]:
+def _flat(recipe: Recipe) -> Values:
     return {key: getattr(recipe, key) for key in sorted(RECIPE_FIELDS)} | dict(recipe.loss_options)
 
 
@@ -41,12 +43,7 @@ class Settings:
     """
 
     def __init__(
-        self,
-        method: str | None,
-        recipe: str,
-        given: dict[str, Any],
-        start: Classifier | None = None,
-        recorded: dict[str, Any] | None = None,
+        self, method: str | None, recipe: str, given: Values, start: Classifier | None, recorded: Values
     ) -> None:
         owners = recipe_owners()
         check_choice("recipe", recipe, ("default", *sorted(owners)))
@@ -55,7 +52,7 @@ class Settings:
             raise ValueError(f"the run's method was {fixed!r}, now {method!r}; leave it out, or start afresh")
         self.method = fixed or method or owners.get(recipe, _DEFAULT_METHOD)
         check_choice("method", self.method, tuple(METHODS))
-        self.start, self.recorded, registered = start, recorded or {}, METHODS[self.method]
+        self.start, self.recorded, registered = start, recorded, METHODS[self.method]
 
         defaults = dict(registered.loss_options)
         if recipe == "default":
@@ -79,34 +76,22 @@ class Settings:
         if "num_classes" in self.given:
             raise ValueError("num_classes is no setting; the data decides it")
         torch.manual_seed(derive_seed(seed, "weights"))
+        factory, args = METHODS[self.method].factory, self.model_args | {"num_classes": num_classes}
+        args |= {"pretrained_backbone": False} if self.recorded else {}  # the checkpoint has the weights
         try:
-            model = self._fresh(num_classes) if self.start is None else self._changed(self.start)
+            model = factory(**args) if self.start is None else self._changed(self.start)
         except TypeError as error:
             if not (unknown := re.search(r"unexpected keyword argument ('\w+')", str(error))):
                 raise
-            raise ValueError(f"{self.method} has no setting {unknown[1]}; it has {self._names()}") from error
+            names = RECIPE_FIELDS.union(signature(factory).parameters, signature(Backbone).parameters)
+            known = ", ".join(sorted(names - {"num_classes", "pooled", "options", "backbone_options"}))
+            raise ValueError(f"{self.method} has no setting {unknown[1]}; it has {known}") from error
         # What would otherwise fail only after the features have been taken.
         check_rebuilds(model)
         TrainStep(model, torch.optim.SGD(model.parameters()), **self.recipe.loss_options)
-        if self.recipe.epochs and self.recipe.batch_size < model.min_batch_size:
-            raise ValueError(
-                f"{self.method} needs a batch of {model.min_batch_size} or more; raise batch_size"
-            )
-        layers = model.classifiers().values()
-        if self.recipe.frozen_fit and model.num_classes and {x.bias is None for x in layers} != {False}:
-            raise ValueError("the frozen fit needs linear classifiers with a bias; set frozen_fit=false")
+        if self.recipe.epochs and (size := self.recipe.batch_size) < model.min_batch_size:
+            raise ValueError(f"{self.method} needs a batch of {model.min_batch_size} or more, got {size}")
         return model, self.recipe.resolved_for(model)
-
-    def _names(self) -> str:
-        builders = (METHODS[self.method].factory, Backbone.__init__)
-        names = RECIPE_FIELDS.union(*(signature(builder).parameters for builder in builders))
-        return ", ".join(sorted(names - {"self", "num_classes", "pooled", "options", "backbone_options"}))
-
-    def _fresh(self, num_classes: int) -> Classifier:
-        args = self.model_args | {"num_classes": num_classes}
-        if self.recorded:
-            args["pretrained_backbone"] = False  # the checkpoint has the weights
-        return METHODS[self.method].factory(**args)
 
     def _changed(self, start: Classifier) -> Classifier:
         """`start`, or its weights in a model with other arguments, such as another image size."""
@@ -126,7 +111,7 @@ class Settings:
         restore_config(model, start.pretrained_cfg)
         return model
 
-    def record(self, model: Classifier, recipe: Recipe, **facts: Any) -> dict[str, Any]:
+    def record(self, model: Classifier, recipe: Recipe, **facts: Any) -> Values:
         """What `run.json` keeps. A resumed run must agree with it."""
         pretrained = (self.recorded | self.model_args).get("pretrained_backbone", True)
         record = {"method": self.method, **model.factory_args, "pretrained_backbone": pretrained}

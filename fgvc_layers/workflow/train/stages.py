@@ -4,6 +4,7 @@ import logging
 import math
 import shlex
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -12,8 +13,9 @@ from torch import Tensor
 from fgvc_layers.models import Classifier
 from fgvc_layers.models.saving import UNKNOWN_FILE, WEIGHTS_FILE
 from fgvc_layers.training import Recipe
-from fgvc_layers.training.cosine_fit import calibrate
+from fgvc_layers.training.cosine_fit import ELEMENTS_AT_ONCE, calibrate
 from fgvc_layers.workflow.data.fingerprints import Fingerprints
+from fgvc_layers.workflow.data.tables import write_table
 from fgvc_layers.workflow.inference import class_names, feature_batches
 from fgvc_layers.workflow.scores import accuracy, number_groups, with_interval
 from fgvc_layers.workflow.train.folder import CHECKPOINT_FILE, FROZEN_FIT_FILE, Metrics, RunFolder
@@ -49,28 +51,25 @@ class Stages:
     def fit_frozen(self, inherited: Inheritance) -> None:
         """Epoch 0, on the new photos and the inherited ones."""
         # Later epochs have no features of the inherited validation photos, and must be comparable.
-        val = self.val if self.recipe.epochs else self.val + inherited.val
+        val = self.val if self.recipe.epochs else self.val + inherited.val[~inherited.val.among(self.val)]
         train = self.train[[label not in inherited.kept for label in self.train.labels]] + inherited.train
-        if not len(train):
-            raise ValueError("the model has learned every class from more photos than these; add its photos")
-        fit = FrozenFit(self.model, train, self.recipe.balance, inherited.kept)
-        fit.install()
+        fit = FrozenFit(self.model, train, self.recipe.balance)
+        fit.install(inherited.share)
         if inherited.is_tuned and not inherited.kept:  # cross-validation on such photos is too sure
             self._calibrate(val)
-        self.first = {
-            "epoch": 0,
-            "train_loss": self._review(fit, val, inherited.is_tuned),
-            **self._score(val),
-        }
-        self.first.update(frozen_top1=self.first["val_top1"], kept_epoch=0)
+        line = {"epoch": 0, "train_loss": self._review(fit, val, inherited.is_tuned), **self._score(val)}
+        self.first = line | {"frozen_top1": line["val_top1"], "kept_epoch": 0}
+        # An average knows more than these photos, so a later run must not fit it again from them.
+        stored = train if inherited.share == 1 else train[:0]
+        self.folder.write_fit(self.model, stored, val, inherited.is_tuned)
 
     def fine_tune(self, seed: int, resuming: bool) -> list[Metrics]:
         """Run the epochs that are left, save the model, and return the lines of its metrics."""
         model, folder, recipe = self.model, self.folder, self.recipe
-        tensors, facts = folder.read(CHECKPOINT_FILE) if resuming else ({}, {})
+        tensors, facts = folder.read(CHECKPOINT_FILE)
         if resuming and not facts:  # it has finished
             self._take_weights(WEIGHTS_FILE)
-            return folder.metrics()
+            return self._announce(folder.on_main(folder.metrics))
         self.first, lines = facts.get("start", self.first), facts.get("metrics", [])
         if self.first and not recipe.epochs and not facts:
             return self._finish([self.first])
@@ -83,11 +82,15 @@ class Stages:
             folder.write(FROZEN_FIT_FILE, model.state_dict())
             scale_logits(model, _SOFTENING if recipe.backbone_lr else 1)
             self._save_epoch(loop, lines, self.first)
-        has_fallback = self.first is not None and folder.recover_frozen_fit()
+        has_fallback = self.first is not None and folder.on_main(folder.recover_frozen_fit)
         take_val, val = self.machine.feature_taker(model, self.val, "validating"), None
         for epoch in range(len(lines) + 1, recipe.epochs + 1):
             began = time.perf_counter()
-            line = {"epoch": epoch, "train_loss": loop.train_epoch(epoch), **self._score(val := take_val())}
+            loss, val = loop.train_epoch(epoch), take_val()
+            if epoch == recipe.epochs and model.classifiers():
+                scale_logits(model, _SHARPENING if self.first and recipe.backbone_lr else 1)
+                self._calibrate(val)
+            line = {"epoch": epoch, "train_loss": loss, **self._score(val)}
             line["frozen_top1"] = self.first and self.first["val_top1"]
             line["kept_epoch"] = 0 if has_fallback and _has_collapsed(line) else epoch
             lines.append(line)
@@ -96,43 +99,41 @@ class Stages:
             self._take_weights(FROZEN_FIT_FILE)
             return self._finish([*lines, self.first])
 
-        val = take_val() if val is None else val
-        if self.first and lines:
-            scale_logits(model, _SHARPENING if recipe.backbone_lr else 1)
-            self._calibrate(val)
         if model.classifiers():  # the features have changed, and `unknown` and `--init` need them afresh
-            train = self.machine.feature_taker(model.eval(), self.train, "taking features")()
+            val = take_val() if val is None else val
+            train = self.machine.feature_taker(model, self.train, "taking features")()
             self._review(FrozenFit(model, train, recipe.balance), val, is_tuned=True)
+            folder.write_fit(model, train, val, is_tuned=True)
         return self._finish(lines or [self.first])
 
     @torch.no_grad()
-    def _logits_and_targets(self, val: Fingerprints) -> tuple[Tensor, Tensor]:
-        logits = torch.cat(
-            [self.model.forward_head(x).float().cpu() for x in feature_batches(self.model, val)]
-        )
-        require_finite(logits.mean().item(), "model's output")  # the last update has no loss after it
-        return logits, val.targets(class_names(self.model))
+    def _logits(self, val: Fingerprints) -> Iterator[Tensor]:
+        for logits in map(self.model.forward_head, feature_batches(self.model, val)):
+            require_finite(logits.mean().item(), "model's output")  # the last update has no loss after it
+            yield logits.float().cpu()
 
     def _calibrate(self, val: Fingerprints) -> None:
-        if len(val):
-            logits, targets = self._logits_and_targets(val)
+        if len(val := val[:: 1 + len(val) * self.model.num_classes // ELEMENTS_AT_ONCE]):
+            logits, targets = torch.cat([*self._logits(val)]), val.targets(class_names(self.model))
             scale_logits(self.model, float(calibrate(logits[None], targets, self.recipe.balance)))
 
     def _score(self, val: Fingerprints) -> Metrics:
         if not len(val):
             return {"val_top1": None, "val_mean_per_class": None}
-        (logits, targets), groups = self._logits_and_targets(val), number_groups(val)
+        targets, groups = val.targets(class_names(self.model)), number_groups(val)
+        is_right = torch.cat([logits.argmax(1) for logits in self._logits(val)]) == targets
         line: Metrics = {"val_photos": len(val), "val_groups": len(groups.unique())}
         for name, classes in (("val_top1", None), ("val_mean_per_class", targets)):
-            line[name], *line[f"{name}_interval"] = accuracy(logits.argmax(1) == targets, groups, classes)
+            line[name], *line[f"{name}_interval"] = accuracy(is_right, groups, classes)
         return line
 
     def _review(self, fit: FrozenFit, val: Fingerprints, is_tuned: bool) -> float:
         loss, suspects = fit.review(val, is_tuned)
-        self.folder.write_fit(self.model, fit.train, val, is_tuned)
-        if not self.first:  # epoch 0's list is the better: the model had not yet learned the labels
+        if not self.first and self.folder.is_main:  # epoch 0's list is the better: no label is learned yet
             doubted = {*self.train.paths, *(self.val.paths if self.doubts_val else ())}
-            self.folder.write_suspects([row for row in suspects if row[0] in doubted])
+            rows, path = [row for row in suspects if row[0] in doubted], self.folder.path / "suspects.csv"
+            write_table(path, ("path", "label", "predicted", "probability"), rows, overwrite=True)
+            _log.info(f"{len(rows)} doubtful label(s): {path}")
         return loss
 
     def _take_weights(self, name: str) -> None:
@@ -140,23 +141,25 @@ class Stages:
         self.model.unknown_check = self.folder.read(UNKNOWN_FILE)[0]
 
     def _save_epoch(self, loop: Loop, lines: list[Metrics], line: Metrics, took: str = "") -> None:
-        tensors, scaler = loop.state()
-        self.folder.write(CHECKPOINT_FILE, tensors, scaler=scaler, metrics=lines, start=self.first)
-        weights = self.model.state_dict() if line["kept_epoch"] else self.folder.read(FROZEN_FIT_FILE)[0]
-        self.folder.publish(self.model, weights, lines or [line], self.first)
+        (tensors, scaler), folder = loop.state(), self.folder
+        folder.write(CHECKPOINT_FILE, tensors, scaler=scaler, metrics=lines, start=self.first)
+        weights = self.model.state_dict() if line["kept_epoch"] else folder.read(FROZEN_FIT_FILE)[0]
+        folder.on_main(folder.publish, self.model, weights, lines or [line], self.first)
         epoch = f"epoch {line['epoch']}/{self.recipe.epochs}"
         _log.info(f"{epoch}: loss {line['train_loss']:.3f}, {_describe(line)}{took}")
         if line["epoch"] > line["kept_epoch"]:
             advice = "try a lower backbone_lr, or flip=false if a mirror image is another class"
-            _log.warning(
-                f"that is below epoch 0's {line['frozen_top1']:.1f}%, so epoch 0 stays saved; {advice}"
-            )
+            _log.warning(f"that is below epoch 0's {line['frozen_top1']:.1f}%, which stays saved; {advice}")
 
     def _finish(self, lines: list[Metrics]) -> list[Metrics]:
-        self.folder.publish(self.model, self.model.state_dict(), lines, self.first, is_final=True)
+        self.folder.on_main(self.folder.publish, self.model, self.model.state_dict(), lines, self.first)
+        for name in (FROZEN_FIT_FILE, CHECKPOINT_FILE):  # the run is unfinished while it has a checkpoint
+            self.folder.on_main((self.folder.path / name).unlink, True)
+        return self._announce(lines)
+
+    def _announce(self, lines: list[Metrics]) -> list[Metrics]:
         _log.info(f"saved epoch {lines[-1]['epoch']} in {self.folder.path}: {_describe(lines[-1])}")
         _log.info(f"next: fgvc-layers predict {shlex.quote(str(self.folder.path))} PHOTO_OR_FOLDER")
-        self.machine.state.wait_for_everyone()
         return lines
 
 
