@@ -4,7 +4,7 @@ A pair's distance is judged against the median distance within its class. So pho
 backdrop, as all of their class do, are no duplicates.
 """
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -15,14 +15,14 @@ from torch import Tensor
 from fgvc_layers.workflow.data.fingerprints import THUMBNAIL_SIDE, Fingerprints
 from fgvc_layers.workflow.data.samples import spelling_key
 
-# Shares of the class's median distance. Thumbnails find bursts, and features crops and rotations too.
+# Shares of the class's median distance. Thumbnails find bursts; features find crops and rotations too.
 _COPY, _NEAR_BY_THUMBNAILS, _NEAR_BY_FEATURES = 0.15, 0.25, 0.5
-_COPY_DISTANCES = (0.01, 0.063)  # what re-saving does to a thumbnail, at least and at most
-# Distinct photos can be that near too, and would chain, so only a sure link makes a group larger.
+_COPY_DISTANCES = (0.01, 0.063)  # how far re-saving can move a thumbnail: bounds on the limit for a copy
+# Distinct photos can be near by one measure, and would chain, so a larger group needs both to agree.
 _LARGEST_UNSURE_GROUP = 12
-# A class whose features vary by less than this share of all photos' is one burst, and its median no guide.
-_ONE_BURST = 0.2
-_LEAF, _TREES, _NEIGHBOURS = 1024, 6, 8
+# A class is one burst if its thumbnails and features lie within these shares of the distance between classes.
+_ONE_BURST = (0.6, 0.2)
+_LEAF, _TREES, _NEIGHBOURS = 512, 6, 8  # photos compared at once; random trees; candidates for each photo
 
 
 def number_duplicates(photos: Fingerprints, earlier: Fingerprints) -> tuple[np.ndarray, np.ndarray]:
@@ -31,41 +31,37 @@ def number_duplicates(photos: Fingerprints, earlier: Fingerprints) -> tuple[np.n
     Copies are re-saved, resized or mirrored, in any class. Only `photos` are compared by their features.
     """
     both, features = photos + earlier, F.normalize(torch.from_numpy(photos.features))
+    features = features if features.numel() else features[:0]
     even, odd = _mirror_parts(both.thumbnails)
     unmirrored = torch.cat([even, odd.abs()], dim=1)  # no farther apart than the thumbnails, either way round
-    spellings = {label: spelling_key(label) for label in set(both.labels)}
-    classes = torch.from_numpy(_numbered(spellings[label] for label in both.labels))
-    thumbnail_median, feature_median = torch.zeros(2, len(both))
-    with_features, every = len(photos) * bool(features.numel()), torch.arange(len(both))
-    overall = _median_distance(every[:with_features], features)
-    found = [*_close_pairs(unmirrored, every, _COPY_DISTANCES[1])]
-    for rows in classes.argsort(stable=True).split(classes.bincount().tolist()):
-        described = rows[rows < with_features]
-        feature_median[rows] = typical = _median_distance(described, features, default=overall)
-        is_burst = typical < _ONE_BURST * overall
-        thumbnail_median[rows] = 2**0.5 if is_burst else _median_distance(rows, even, odd, default=2**0.5)
-        found += _close_pairs(unmirrored, rows, _NEAR_BY_THUMBNAILS * float(thumbnail_median[rows[0]]))
-        found += _close_pairs(features, described, _NEAR_BY_FEATURES * typical)
-        feature_median[rows] = overall if is_burst else typical
+    classes = torch.from_numpy(np.unique_inverse(list(map(spelling_key, both.labels))).inverse_indices)
+    members = classes.argsort(stable=True).split(classes.bincount().tolist())
+    usual = _usual_distances([torch.cat([even, odd], dim=1), features], classes, members)
+    limits = usual * torch.tensor([_NEAR_BY_THUMBNAILS, _NEAR_BY_FEATURES])
+    found = [*_close_pairs(unmirrored, torch.arange(len(both)), _COPY_DISTANCES[1])]
+    for rows, (thumbnail_limit, feature_limit) in zip(members, limits.tolist(), strict=True):
+        found += _close_pairs(unmirrored, rows, thumbnail_limit)
+        found += _close_pairs(features, rows[rows < len(features)], feature_limit)
 
-    copies, near = DisjointSet(range(len(both))), []
-    for pairs in torch.cat(found).sort().values.unique(dim=0).split(2**14):
-        (i, j), described = pairs.T, pairs[:, 1] < with_features
-        distances = _distance((even[i] * even[j]).sum(1) + (odd[i] * odd[j]).sum(1).abs())
-        median = thumbnail_median[pairs].amin(1)
-        for pair in pairs[distances < (_COPY * median).clamp(*_COPY_DISTANCES)].tolist():
-            copies.merge(*pair)
-        # In these units, under 1 is near. A pair without features goes by its thumbnails alone.
-        units = (distances / median / _NEAR_BY_THUMBNAILS).repeat(2, 1)
-        cosines = (features[i[described]] * features[j[described]]).sum(1)
-        units[1, described] = _distance(cosines) / feature_median[i[described]] / _NEAR_BY_FEATURES
-        is_near = (units.amin(0) < 1) & (classes[i] == classes[j])
-        near += zip(units.amax(0)[is_near].tolist(), pairs[is_near].tolist(), strict=True)
-    copy_numbers = join_named(np.array([copies[row] for row in range(len(both))]), both.digests)
+    sets, near = DisjointSet(range(len(both))), list[tuple[float, list[int]]]()
+    # Each pair once, coded as one number, which `unique` sorts far faster than rows.
+    for codes in (torch.cat(found).sort().values @ torch.tensor([len(both), 1])).unique().split(2**14):
+        pairs = torch.stack([i := codes // len(both), j := codes % len(both)], dim=1)
+        distances, described = torch.full(pairs.shape, torch.nan), j < len(features)
+        distances[:, 0] = _distance((even[i] * even[j]).sum(1) + (odd[i] * odd[j]).sum(1).abs())
+        distances[described, 1] = _distance((features[i[described]] * features[j[described]]).sum(1))
+        copy_limits = (_COPY * usual[classes[pairs], 0].amin(1)).clamp(*_COPY_DISTANCES)
+        for pair in pairs[distances[:, 0] < copy_limits].tolist():
+            sets.merge(*pair)
+        # Under 1 is near. fmin and fmax skip a NaN, so a pair without features goes by its thumbnails.
+        ratios = (distances / limits[classes[i]]).unbind(1)
+        is_near = (torch.fmin(*ratios) < 1) & (classes[i] == classes[j])
+        near += zip(torch.fmax(*ratios)[is_near].tolist(), pairs[is_near].tolist(), strict=True)
+    copies = join_named(np.array([sets[row] for row in range(len(both))]), both.digests)
     for farther, pair in sorted(near):
-        if farther < 1 or sum(map(copies.subset_size, pair)) <= _LARGEST_UNSURE_GROUP:
-            copies.merge(*pair)
-    return copy_numbers, join_named(np.array([copies[row] for row in range(len(both))]), both.digests)
+        if farther < 1 or sum(map(sets.subset_size, pair)) <= _LARGEST_UNSURE_GROUP:
+            sets.merge(*pair)
+    return copies, join_named(np.array([sets[row] for row in range(len(both))]), both.digests)
 
 
 def join_named(numbers: np.ndarray, names: Iterable[str]) -> np.ndarray:
@@ -76,19 +72,26 @@ def join_named(numbers: np.ndarray, names: Iterable[str]) -> np.ndarray:
     return np.array([sets[number] for number in numbers.tolist()], np.int64)
 
 
-def _numbered(values: Iterable[Hashable]) -> np.ndarray:
-    numbers: dict[Hashable, int] = {}
-    return np.array([numbers.setdefault(value, len(numbers)) for value in values], dtype=np.int64)
-
-
 def _distance(cosines: Tensor) -> Tensor:
     return (2 - 2 * cosines).clamp(min=0).sqrt()
 
 
-def _median_distance(rows: Tensor, *parts: Tensor, default: float = 0.0) -> float:
-    """Among up to 128 of these rows of unit vectors, or `default` for too few to tell."""
-    vectors = torch.cat([part[rows[:: 1 + len(rows) // 128]] for part in parts], dim=1)
-    return float(torch.pdist(vectors).median()) if len(rows) > 3 else default
+def _usual_distances(vectors: list[Tensor], classes: Tensor, members: Sequence[Tensor]) -> Tensor:
+    """Each class's median distance by thumbnails and by features, (classes, 2); NaN for no features."""
+
+    def median(x: Tensor, rows: Tensor, across_classes: bool = False) -> float:
+        rows = rows[rows < len(x)]
+        rows = rows[:: 1 + len(rows) // 128]
+        is_counted = (torch.pdist(classes[rows, None].float()) > 0) == across_classes
+        return float(torch.pdist(x[rows])[is_counted].median())
+
+    within = torch.tensor([[median(x, rows) for x in vectors] for rows in members])
+    across = torch.tensor([median(x, torch.cat(list(members)), across_classes=True) for x in vectors])
+    is_burst, is_small = (within < torch.tensor(_ONE_BURST) * across).all(1), classes.bincount() <= 3
+    # Their own medians are no guide: they borrow the other classes', and a burst goes by thumbnails alone.
+    within[is_small | is_burst, 0] = across[0].nan_to_num(2**0.5)
+    within[is_small, 1], within[is_burst, 1] = within[:, 1].nanmean(), torch.nan
+    return within
 
 
 def _close_pairs(vectors: Tensor, rows: Tensor, distance: float) -> Iterator[Tensor]:
@@ -96,17 +99,19 @@ def _close_pairs(vectors: Tensor, rows: Tensor, distance: float) -> Iterator[Ten
 
     All pairs would take quadratic time, so a large set is cut up by several random projection trees.
     """
-    generator = torch.Generator().manual_seed(0)
-    pending = [rows] * (_TREES if len(rows) > _LEAF else 1)
-    while pending:
-        x = vectors[part := pending.pop()]
-        if len(part) > _LEAF:
-            pending += part[(x @ torch.randn(x.shape[1], generator=generator)).argsort()].chunk(2)
-            continue
-        cosines, nearest = (x @ x.T).fill_diagonal_(-1).topk(min(_NEIGHBOURS, len(part)))
-        yield torch.stack([part[:, None].expand_as(nearest), part[nearest]], dim=2)[
-            _distance(cosines) < distance
-        ]
+    x, depth, generator = vectors[rows], (len(rows) // _LEAF).bit_length(), torch.Generator().manual_seed(0)
+    for _ in range(_TREES if depth else min(len(rows), 1)):
+        parts = [torch.arange(len(rows))]
+        for heights in torch.randn(depth, x.shape[1], generator=generator) @ x.T:
+            parts = [half for part in parts for half in part[heights[part].argsort()].chunk(2)]
+        yield rows[torch.cat([_neighbours(x[part], part, 1 - distance**2 / 2) for part in parts])]
+
+
+def _neighbours(x: Tensor, rows: Tensor, least_cosine: float) -> Tensor:
+    cosines = (x @ x.T).fill_diagonal_(-torch.inf)
+    has_any = cosines.amax(1) > least_cosine  # few have, and topk is slow
+    cosines, nearest = cosines[has_any].topk(min(_NEIGHBOURS, len(rows)))
+    return torch.stack([rows[has_any, None].expand_as(nearest), rows[nearest]], dim=2)[cosines > least_cosine]
 
 
 def _mirror_parts(thumbnails: np.ndarray) -> tuple[Tensor, Tensor]:

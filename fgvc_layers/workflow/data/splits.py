@@ -21,9 +21,7 @@ def given_splits(dataset: Dataset) -> tuple[list[Sample], list[Sample]]:
     """The photos to train on; and the "val" split, else the "test" one, else none."""
     splits = dataset.splits
     if not (train := splits.get("train") or splits.get("all")):
-        raise ValueError(
-            f"the data has no training photos, only the split {', '.join(splits) or 'of other classes'}"
-        )
+        raise ValueError(f"the data has no training photos, only the splits {list(splits)}")
     return train, splits.get("val") or splits.get("test", [])
 
 
@@ -40,8 +38,8 @@ def split_photos(
 
     Args:
         in_train: How many of `photos`, at their start, are the training split.
-        earlier: What the model has been trained on already, none of which is validated on.
-        stored: Those of them that have features, and the names of their groups.
+        earlier: The photos that the model has been trained on already. None is validated on.
+        stored: Those of them whose features and group names were saved.
         resuming: `earlier` is this very run's, and so decides the hold-out.
     """
     copies, near = number_duplicates(photos + stored, earlier)
@@ -49,17 +47,12 @@ def split_photos(
     is_given = np.arange(len(photos)) >= in_train
     _report_conflicts(photos, copies)
     if leaks := photos.paths[is_given & np.isin(groups, groups[:in_train])].tolist():
-        _log.warning(
-            f"{len(leaks)} of the {is_given.sum()} validation photos duplicate a training photo or share its "
-            f"group, such as {leaks[0]}, so accuracy will read too high"
-        )
+        count = f"{len(leaks)} of the {is_given.sum()} validation photos, such as {leaks[0]},"
+        _log.warning(f"{count} duplicate a training photo or share its group, so accuracy will read too high")
     # Without this run's own photos, so that a resumed run finds the same.
     before = ~earlier.among(photos[:in_train])
-    is_stale = (
-        photos.among(earlier[before])
-        if is_published
-        else np.isin(copies[: len(photos)], copies[len(copies) - len(earlier) :][before])
-    )
+    is_copy = np.isin(copies[: len(photos)], copies[len(photos) + len(stored) :][before])
+    is_stale = photos.among(earlier[before]) if is_published else is_copy
     report_skipped(photos.paths[is_given & is_stale], "validation photo(s) that the model was trained on")
     is_val = is_given & ~is_stale
     if not is_val.any() and resuming:
@@ -70,10 +63,9 @@ def split_photos(
     train, val = photos[~is_given & ~is_val], photos[is_val]
     sizes, validated = Counter(train.labels), set(val.labels)
     if names := [f"{name!r} ({count})" for name, count in sizes.items() if name not in validated]:
-        _log.warning(
-            f"{len(names)} class(es) cannot be validated, since their photos are too few, all of one group, "
-            f"or all trained on: {', '.join(names[:20])}{', ...' if len(names) > 20 else ''}"
-        )
+        why = "their photos are too few, all of one group, or all trained on"
+        listed = ", ".join(names[:20]) + ", ..." * (len(names) > 20)
+        _log.warning(f"{len(names)} class(es) cannot be validated, since {why}: {listed}")
     return train, val
 
 
@@ -85,27 +77,23 @@ def _hold_out(photos: Fingerprints, groups: np.ndarray, trained_on: set[int], se
     # Shuffled by content, so that the order of the files does not matter.
     offers = [rows for group, rows in members.items() if group not in trained_on]
     offers.sort(key=lambda rows: digest_of((seed, min(photos.digests[rows]))))
-    sizes, taken, held = Counter(photos.labels[: len(groups)]), Counter[str](), set()
+    sizes, taken, held = Counter(photos.labels[: len(groups)]), Counter[str](), []
     # In the second round, a class that has none yet takes its smallest group.
-    for is_second, rows in [
-        *((False, rows) for rows in offers),
-        *((True, rows) for rows in sorted(offers, key=len)),
-    ]:
-        counts = Counter(photos.labels[rows])
-        gain = sum(n * (_HELD_OUT_SHARE * sizes[label] - taken[label] - n / 2) for label, n in counts.items())
-        wanted = any(not taken[label] and sizes[label] > 2 for label in counts) if is_second else gain > 0
-        if wanted and all(2 * (taken[label] + n) <= sizes[label] for label, n in counts.items()):
-            taken.update(counts)
-            held.update(rows)
+    for is_second, offered in ((False, offers), (True, sorted(offers, key=len))):
+        for rows in offered:
+            counts = Counter(photos.labels[rows])
+            gain = sum(n * (_HELD_OUT_SHARE * sizes[c] - taken[c] - n / 2) for c, n in counts.items())
+            wanted = any(not taken[c] and sizes[c] > 2 for c in counts) if is_second else gain > 0
+            if wanted and all(2 * (taken[c] + n) <= sizes[c] for c, n in counts.items()):
+                taken.update(counts)
+                held += rows
     return sorted(held)
 
 
 def _report_conflicts(photos: Fingerprints, copies: np.ndarray) -> None:
-    first: dict[int, int] = {}
+    first, paths, labels = dict[int, int](), photos.paths, photos.labels
     pairs = ((first.setdefault(number, row), row) for row, number in enumerate(copies[: len(photos)]))
-    if found := [
-        f"{photos.paths[a]} and {photos.paths[b]}" for a, b in pairs if photos.labels[a] != photos.labels[b]
-    ]:
+    if found := [f"{paths[a]} and {paths[b]}" for a, b in pairs if labels[a] != labels[b]]:
         _log.warning(f"{len(found)} photo(s) appear under two labels; keep one of {'; '.join(found[:10])}")
 
 
