@@ -24,7 +24,7 @@ class Dataset:
 def open_dataset(
     root: StrPath, classes: list[str] | None = None, columns: Mapping[str, str] | None = None
 ) -> Dataset:
-    """Unless a resumed run gives its `classes`, they are the training split's. Others are skipped."""
+    """The classes are the training split's, or a resumed run's `classes`. Photos of others are skipped."""
     root = Path(root)
     if not root.exists():
         raise FileNotFoundError(f"no such data folder or CSV: {root}")
@@ -33,22 +33,20 @@ def open_dataset(
     published = read_published(root)
     splits = published or (read_folders(root) if root.is_dir() else read_table(root, columns or {}))
     splits = {split: samples for split, samples in splits.items() if samples}
-    if not splits:
+    if not (samples := [sample for split in splits.values() for sample in split]):
         raise ValueError(f"{root} lists no photos")
     if classes is None:
-        source = splits.get("train") or [sample for samples in splits.values() for sample in samples]
         # macOS spells an accent as two code points, and other systems as one.
-        classes = in_class_order({unicodedata.normalize("NFC", sample.label) for sample in source})
+        labels = {unicodedata.normalize("NFC", sample.label) for sample in splits.get("train", samples)}
+        classes = in_class_order(labels)
         if root.is_dir() and not published:
-            refuse_labels_beside(root, classes)
+            refuse_labels_beside(root, samples)
         if "train" in splits or len(splits) == 1:
             _refuse_two_spellings(classes, root)
 
-    known = match_classes({sample.label for samples in splits.values() for sample in samples}, classes)
+    known = match_classes({sample.label for sample in samples}, classes)
     if new := sorted({s.label for s in splits.get("train") or splits.get("all", [])} - known.keys()):
-        raise ValueError(
-            f"{root} has {len(new)} class(es) that the run began without, such as {new[:3]}; use --init"
-        )
+        raise ValueError(f"{root} has classes that the run began without, such as {new[:3]}; use --init")
     kept = {}
     for split, samples in splits.items():
         strangers = [sample.path for sample in samples if sample.label not in known]
@@ -61,7 +59,4 @@ def _refuse_two_spellings(classes: list[str], root: Path) -> None:
     first: dict[str, str] = {}
     for name in classes:
         if (other := first.setdefault(spelling_key(name), name)) != name:
-            raise ValueError(
-                f"{root} has the classes {other!r} and {name!r}, which differ only in case or spacing; "
-                "merge them, or rename one"
-            )
+            raise ValueError(f"{root} spells a class as both {other!r} and {name!r}; merge or rename them")

@@ -22,10 +22,8 @@ def read_folders(path: Path) -> Splits:
     if not labelled and not are_splits:
         return _read_classes_that_hold_splits(root) or {"all": _read_classes(root)}
     if not are_splits and (others := [folder for folder in filled if folder not in named]):
-        raise ValueError(
-            f"{labelled[0].path} could be a split or a class, beside {others[0].path.name!r}; "
-            "pass that folder itself, or move its photos out of their subfolders"
-        )
+        beside = f"beside {others[0].path.name!r}; pass that folder itself, or flatten its subfolders"
+        raise ValueError(f"{labelled[0].path} could be a split or a class, {beside}")
 
     splits: Splits = {}
     for folder in filled:
@@ -33,9 +31,7 @@ def read_folders(path: Path) -> Splits:
         if folder not in labelled and split != "train":
             report_skipped(folder.all_photos(), "photo(s) outside a split with class folders")
         elif split in splits:
-            raise ValueError(
-                f"{path} has two folders for the {split} split, one of them {folder.path.name!r}; keep one"
-            )
+            raise ValueError(f"there are two folders for the {split} split, such as {folder.path}; keep one")
         elif split:
             splits[split] = _read_classes(folder, allow_empty=split != "train")
     report_skipped(root.photos, "photo(s) outside any split")

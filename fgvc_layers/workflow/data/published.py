@@ -17,9 +17,10 @@ def read_published(root: Path) -> Splits | None:
     if (root / "images.txt").is_file() and (root / "images").is_dir():
         return _read_index(root)
     if (cars := _locate(root, "stanford_cars", marker="devkit")) is not None:
-        return _read_cars(cars)
+        return {split: _read_cars(cars, split) for split in ("train", "test")}
     if (aircraft := _locate(root, AIRCRAFT_FOLDER, marker="data/variants.txt")) is not None:
-        return _read_aircraft(aircraft / AIRCRAFT_FOLDER / "data")
+        data = aircraft / AIRCRAFT_FOLDER / "data"
+        return {"train": _read_aircraft(data, "trainval"), "test": _read_aircraft(data, "test")}
     return None
 
 
@@ -28,9 +29,7 @@ def _read_index(root: Path) -> Splits:
     names, class_ids = IndexFile(root / "classes.txt"), IndexFile(root / "image_class_labels.txt")
     paths, in_training = IndexFile(root / "images.txt"), IndexFile(root / "train_test_split.txt")
     if unlisted := sorted(class_ids.keys() - paths.keys()):
-        raise ValueError(
-            f"{paths.path} has no line for id {unlisted[0]!r}, which {class_ids.path.name} labels"
-        )
+        raise ValueError(f"{paths.path} has no line for id {unlisted[0]!r}, which has a label")
     # NABirds lists whole families as classes too, under names that repeat; only the used ids count.
     uses = Counter(names[class_id] for class_id in set(class_ids.values()))
     splits: Splits = {"train": [], "test": []}
@@ -39,9 +38,8 @@ def _read_index(root: Path) -> Splits:
         if flag not in ("0", "1"):
             raise ValueError(f"{in_training.path}: id {photo_id!r} must be 1 (training) or 0, got {flag!r}")
         label = names[class_id] if uses[names[class_id]] == 1 else f"{names[class_id]} [{class_id}]"
-        splits["train" if flag == "1" else "test"].append(
-            Sample(root / "images" / path.replace("\\", "/"), label)
-        )
+        photo = root / "images" / path.replace("\\", "/")
+        splits["train" if flag == "1" else "test"].append(Sample(photo, label))
     return splits
 
 
@@ -77,18 +75,10 @@ def _locate(root: Path, name: str, marker: str) -> Path | None:
     return root.parent
 
 
-def _read_cars(root: Path) -> Splits:
-    splits = {"train": _read_cars_split(root, "train")}
-    if (root / "stanford_cars" / "cars_test_annos_withlabels.mat").exists():
-        splits["test"] = _read_cars_split(root, "test")
-    else:
-        _log.warning(
-            "the devkit's test photos have no labels: add cars_test_annos_withlabels.mat to use them"
-        )
-    return splits
-
-
-def _read_cars_split(root: Path, split: str) -> list[Sample]:
+def _read_cars(root: Path, split: str) -> list[Sample]:
+    if split == "test" and not (root / "stanford_cars" / "cars_test_annos_withlabels.mat").exists():
+        _log.warning("the test photos have no labels; add cars_test_annos_withlabels.mat to use them")
+        return []
     try:
         dataset = StanfordCars(root, split=split, loader=Path)  # so an item is the photo's path
     except RuntimeError as error:
@@ -96,12 +86,6 @@ def _read_cars_split(root: Path, split: str) -> list[Sample]:
     return [Sample(path, dataset.classes[target]) for path, target in dataset]
 
 
-def _read_aircraft(data: Path) -> Splits:
-    variants = {
-        split: IndexFile(data / f"images_variant_{name}.txt")
-        for split, name in (("train", "trainval"), ("test", "test"))
-    }
-    return {
-        split: [Sample(data / "images" / f"{photo_id}.jpg", label) for photo_id, label in labels.items()]
-        for split, labels in variants.items()
-    }
+def _read_aircraft(data: Path, split: str) -> list[Sample]:
+    variants = IndexFile(data / f"images_variant_{split}.txt")
+    return [Sample(data / "images" / f"{photo_id}.jpg", label) for photo_id, label in variants.items()]

@@ -8,7 +8,8 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
+from itertools import product
+from pathlib import Path, PureWindowsPath
 
 from fgvc_layers.layers.checks import check_choice
 from fgvc_layers.workflow.data.files import StrPath
@@ -20,7 +21,7 @@ _USUAL_HEADERS = {
     "path": r"(file|image|img|photo)?[ _]?(path|name|id)?",
     "label": r"(label|class|category|species|target)s?([ _]?(name|id))?",
 }
-_MISSING = ("NA", "N/A", "#N/A", "<NA>", "NaN", "nan", "NULL", "null")  # as R, Excel, pandas and SQL write it
+_MISSING = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null")  # from R, Excel, pandas, SQL
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 # What a spreadsheet would run as a formula, or turn into a number, a date or a truth value.
 _NOT_TEXT = re.compile(
@@ -33,56 +34,56 @@ def read_table(path: Path, columns: Mapping[str, str]) -> Splits:
     """Photos from a CSV with the columns `path` and `label`, and perhaps `group` and `split`."""
     for name in columns:
         check_choice("each key of columns", name, _COLUMNS)
-    headers = {name: re.escape(columns.get(name, name).strip()) for name in _COLUMNS}
+    taken = {header.strip().lower() for header in columns.values()}
+    names = {name: name for name in _COLUMNS if name not in taken or name in _COLUMNS[:2]} | dict(columns)
+    headers = {name: re.escape(header.strip()) for name, header in names.items()}
+    rows = list(_rows(path, headers, required={"path", "label", *columns}))
+    has_splits = any(row.get("split") for _, row in rows)
     splits: Splits = defaultdict(list)
     seen: dict[str, tuple[int, tuple[str, ...]]] = {}
-    for number, row in _rows(path, headers, required={"path", "label", *columns}):
-        where = f"{path}, row {number}"
+    for number, row in rows:
+        where, written = f"{path}, row {number}", row["path"]
         if empty := [name for name in ("path", "label") if not row[name]]:
             raise ValueError(f"{where}: the {empty[0]} is empty or NA; fill it in, or remove the row")
-        photo, group = _find(path.parent, row["path"]), spelling_key(row.get("group", ""))
-        if photo is None:
-            raise FileNotFoundError(
-                f"{where}: no such photo: {row['path']} (paths start from the file's folder)"
-            )
-        split = split_named_by(row["split"]) if "split" in row else "all"
-        if split is None:
+        if (photo := _find(path.parent, written)) is None:
+            raise FileNotFoundError(f"{where}: no such photo: {written} (paths start from the CSV's folder)")
+        if (split := split_named_by(row["split"]) if has_splits else "all") is None:
             raise ValueError(f"{where}: split must be train, val or test, got {row['split']!r}")
-        facts = (row["label"], group, split)
+        facts = (row["label"], spelling_key(row.get("group", "")), split)
         first, before = seen.setdefault(os.path.normcase(os.path.abspath(photo)), (number, facts))  # noqa: PTH100
         for name, old, new in zip(_COLUMNS[1:], before, facts, strict=True):
             if old != new:
-                raise ValueError(
-                    f"{where}: {row['path']} has the {name} {new!r}, but {old!r} in row {first}; keep one"
-                )
+                raise ValueError(f"{where}: {written} has the {name} {new!r}, but {old!r} in row {first}")
         if first == number:
-            splits[split].append(Sample(photo, row["label"], group))
+            splits[split].append(Sample(photo, *facts[:2]))
     return dict(splits)
 
 
-def refuse_labels_beside(folder: Path, classes: list[str]) -> None:
-    """Folders may be mere batches, whose labels stand in a table beside them."""
-    for table in sorted([*folder.glob("[!.]*.[ct]sv"), *folder.glob("[!.]*/metadata.csv")]):
-        labels = set()
-        with suppress(ValueError):  # not a table of labels
-            labels = {row["label"] for _, row in _rows(table, _USUAL_HEADERS, {"path", "label"})} - {""}
-        are_class_ids = len(labels) == len(classes) and all(map(str.isdigit, labels))
-        if labels and not are_class_ids and not match_classes(labels, classes):
-            raise ValueError(
-                f"{table} has labels such as {min(labels)!r}, but the folders are named like {classes[0]!r}; "
-                "pass that file, with --columns to name its columns, or move it away"
-            )
+def refuse_labels_beside(folder: Path, samples: list[Sample]) -> None:
+    """Refuse folders that are mere batches: a table beside them sorts their photos into other classes."""
+    folders_of = defaultdict(set)
+    for sample in samples:
+        folders_of[sample.path.stem].add(sample.label)
+    for table in [*folder.glob("[!.]*.[ct]sv", case_sensitive=False), *folder.glob("[!.]*/metadata.csv")]:
+        pairs = []  # a photo's label in the table, and its folder
+        with suppress(ValueError, OSError):  # not a table of labels
+            for _, row in _rows(table, _USUAL_HEADERS, {"path", "label"}):
+                found = folders_of[(written := PureWindowsPath(row["path"])).stem]
+                if row["label"] and len(found := found & set(written.parts) or found) == 1:
+                    pairs.append((row["label"], *found))
+        labels, classes = {label for label, _ in pairs}, sorted({name for _, name in pairs})
+        is_renaming = len(set(pairs)) == len(labels) == len(classes)
+        if 1 < len(labels) < len(pairs) and not is_renaming and not match_classes(labels, classes):
+            clash = f"labels such as {min(labels)!r}, but the folders are named like {classes[0]!r}"
+            raise ValueError(f"{table} has {clash}; pass that file, with --columns if needed, or move it")
 
 
 def _rows(path: Path, headers: Mapping[str, str], required: set[str]) -> Iterator[tuple[int, dict[str, str]]]:
     """Each filled row's number in a spreadsheet, and its cells under the header that each pattern matches."""
 
-    def columns_of(row: list[str]) -> dict[str, list[int]]:
-        found = {
-            name: [i for i, cell in enumerate(row) if cell and re.fullmatch(pattern, cell, re.I)]
-            for name, pattern in headers.items()
-        }
-        return {name: indices for name, indices in found.items() if indices}
+    def columns_of(row: list[str]) -> dict[str, int]:
+        cells = product(headers.items(), enumerate(row))
+        return {name: i for (name, pattern), (i, cell) in cells if cell and re.fullmatch(pattern, cell, re.I)}
 
     try:
         text = path.read_bytes().decode("utf-8-sig")
@@ -97,31 +98,19 @@ def _rows(path: Path, headers: Mapping[str, str], required: set[str]) -> Iterato
             filled = [(number, row) for number, row in rows if any(row)]
         except csv.Error as error:
             raise ValueError(f"{path}, line {reader.line_num}: {error}; is a quote left open?") from error
-        found = columns_of(header)
-        if twice := [
-            name
-            for name, (i, *others) in found.items()
-            if any(header[i].lower() == header[j].lower() for j in others)
-        ]:
+        indices, titles = columns_of(header), [cell.lower() for cell in header]
+        if twice := [titles[i] for i in indices.values() if titles.count(titles[i]) > 1]:
             raise ValueError(f"{path} has two columns named {twice[0]}; keep one")
-        # A split column that was left blank is no column.
-        indices = {
-            n: i for n, (i, *_) in found.items() if n != "split" or any(_cell(row, i) for _, row in filled)
-        }
         for number, row in filled:
             cells = {name: _cell(row, index) for name, index in indices.items()}
             if any(row[len(header) :]) or any("\n" in cell or "\r" in cell for cell in cells.values()):
-                raise ValueError(
-                    f"{path}, row {number}: the cells do not fit the header; put a value that holds "
-                    f"{delimiter!r} in quotation marks, and close every one"
-                )
+                advice = f"put a value that holds {delimiter!r} in quotation marks, and close every one"
+                raise ValueError(f"{path}, row {number}: the cells do not fit the header; {advice}")
             yield number, cells
         return
     wanted = " and ".join(pattern.replace("\\", "") for name, pattern in headers.items() if name in required)
-    raise ValueError(
-        f"{path} needs a header with the columns {wanted}, got {text.strip()[:60]!r}; "
-        "name others with --columns path=NAME,label=NAME"
-    )
+    advice = "name others with --columns path=NAME,label=NAME"
+    raise ValueError(f"{path} needs a header with the columns {wanted}, got {text.strip()[:60]!r}; {advice}")
 
 
 def _cell(row: list[str], index: int) -> str:
@@ -136,9 +125,7 @@ def _find(folder: Path, written: str) -> Path | None:
     return next((photo for spelling in spellings if (photo := folder / spelling).is_file()), None)
 
 
-def write_table(
-    out: StrPath, header: Sequence[str], rows: Sequence[Sequence[object]], overwrite: bool
-) -> None:
+def write_table(out: StrPath, header: Sequence[str], rows: Sequence[Sequence], overwrite: bool) -> None:
     """Write a CSV that `read_table` reads back, and that a spreadsheet leaves as text."""
     folder = Path(out).parent.resolve()
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from scipy.io import savemat
 
-from fgvc_layers.workflow import read_dataset
-from tests.tiny import split
+from fgvc_layers.workflow.data.datasets import open_dataset
+from fgvc_layers.workflow.data.splits import given_splits
 
 
 def write(root, files):
@@ -20,7 +20,9 @@ def touch(root, *names):
 
 
 def listing(root):
-    return {name: [(s.path.name, s.label) for s in samples] for name, samples in read_dataset(root).items()}
+    return {
+        name: [(s.path.name, s.label) for s in samples] for name, samples in open_dataset(root).splits.items()
+    }
 
 
 @pytest.mark.parametrize(
@@ -66,7 +68,6 @@ def test_an_unlabelled_test_folder_is_reported_and_left_out(tmp_path, caplog):
         (["1.jpg"], "no class folders"),
         (["bus/1.jpg", "train/old/2.jpg"], "split or a class"),
         (["train/a/1.jpg", "val/a/2.jpg", "valid/a/3.jpg"], "two folders for the val split"),
-        (["a/1.jpg", "a/2.jpg"], "two classes or more.*only 'a'"),
         (["test/a/1.jpg"], "no training photos"),
         (["train/1.jpg", "test/2.jpg"], "train has no class folders, and so no labels.*CSV"),
         (["Training Set/1.jpg", "val/a/2.jpg"], "no labels"),
@@ -75,11 +76,11 @@ def test_an_unlabelled_test_folder_is_reported_and_left_out(tmp_path, caplog):
 )
 def test_unusable_folders(files, message, tmp_path):
     with pytest.raises(ValueError, match=message):
-        split(touch(tmp_path, *files))
+        given_splits(open_dataset(touch(tmp_path, *files)))
 
 
 @pytest.mark.parametrize("run", ["runs/a/run.json", "runs/x/b/.lock", "bus/out/run.json"])
-def test_runs_are_passed_over_at_any_depth(run, tmp_path):
+def test_runs_are_skipped_at_any_depth(run, tmp_path):
     curves = [run.replace("run.json", "curves.png")] * run.endswith("json")
     touch(tmp_path, "bus/1.jpg", "car/2.jpg", run, *curves)
     assert listing(tmp_path) == {"all": [("1.jpg", "bus"), ("2.jpg", "car")]}
@@ -104,16 +105,16 @@ def test_splits_inside_each_class(tmp_path):
 
 
 def test_other_files_are_counted_in_one_line(tmp_path, caplog):
-    read_dataset(touch(tmp_path, "a/0", "a/1.jpg?w=300", "a/2.jpg", "b/3.jpg", "b/deep/4.cr2", "b/.DS_Store"))
-    (message,) = caplog.messages
-    assert message == f"passing over 3 file(s) without a photo's suffix, such as {tmp_path / 'a' / '0'}"
+    open_dataset(touch(tmp_path, "a/0", "a/1.jpg?w=300", "a/2.jpg", "b/3.jpg", "b/deep/4.cr2", "b/.DS_Store"))
+    (message,) = [message for message in caplog.messages if "skipping" in message]
+    assert message == f"skipping 3 file(s) without a photo's suffix, such as {tmp_path / 'a' / '0'}"
 
 
 @pytest.mark.parametrize("link", ["Wren", "a/more"])
 def test_a_link_that_leads_nowhere_is_named(link, tmp_path):
     (touch(tmp_path, "a/1.jpg", "b/2.jpg") / link).symlink_to(tmp_path / "unmounted")
     with pytest.raises(FileNotFoundError, match=f"{link} is a link to .*unmounted"):
-        read_dataset(tmp_path)
+        open_dataset(tmp_path)
 
 
 INDEX = {
@@ -159,7 +160,7 @@ def test_classes_that_share_a_name_stay_apart(tmp_path):
 )
 def test_broken_index_files(change, message, tmp_path):
     with pytest.raises(ValueError, match=message):
-        read_dataset(write(tmp_path, INDEX | change))
+        open_dataset(write(tmp_path, INDEX | change))
 
 
 def test_aircraft(tmp_path):
@@ -186,3 +187,57 @@ def test_cars_with_and_without_test_labels(tmp_path):
         {"annotations": np.array([(1, "3.jpg"), (2, "4.jpg")], fields)},
     )
     assert listing(tmp_path)["test"] == [("3.jpg", "Audi A5"), ("4.jpg", "BMW M3")]
+
+
+def test_numbered_classes_are_in_the_order_of_their_values(tmp_path):
+    assert open_dataset(touch(tmp_path, *(f"{n}/a.jpg" for n in range(12)))).classes == [*map(str, range(12))]
+
+
+def test_a_resumed_run_keeps_its_order_and_refuses_new_classes(tmp_path):
+    touch(tmp_path, "2/a.jpg", "10/b.jpg")
+    assert open_dataset(tmp_path, ["10", "2"]).classes == ["10", "2"]
+    with pytest.raises(ValueError, match="began without.*'2'.*--init"):
+        open_dataset(tmp_path, ["10", "3"])
+
+
+def test_merged_subfolders_are_mentioned(tmp_path, caplog):
+    touch(tmp_path, "Corvus/corax/1.jpg", "Corvus/corone/2.jpg", "Parus/3.jpg")
+    assert open_dataset(tmp_path).classes == ["Corvus", "Parus"]
+    assert f"merging 2 subfolder(s) into the class above each, such as {tmp_path}/Corvus/corax" in caplog.text
+
+
+def beside_two_folders(root, name, header, row):
+    """Eight photos in the folders b0 and b1, and a table in which `row` describes each."""
+    touch(root, *(f"b{n // 4}/{n}.jpg" for n in range(8)))
+    rows = (row.format(n=n, b=n // 4, odd=n % 2, bird=("Crow", "Wren")[n % 2]) for n in range(8))
+    return write(root, {name: "\n".join([header, *dict.fromkeys(rows)])})
+
+
+@pytest.mark.parametrize(
+    ("name", "header", "row"),
+    [
+        ("metadata.csv", "file_name,label", "b{b}/{n}.jpg,{bird}"),
+        ("Labels.CSV", "Image;Species", "b{b}\\{n}.jpg;{bird}"),
+        ("train.tsv", "image_id\ttarget", "{n}\t{odd}"),
+        ("b0/metadata.csv", "id,filename,class", "x{n},{n}.jpg,{bird}"),
+    ],
+)
+def test_batch_folders_beside_a_table_of_labels_are_refused(name, header, row, tmp_path):
+    with pytest.raises(ValueError, match=f"{name} has labels such as.*named like 'b0'; pass that file"):
+        open_dataset(beside_two_folders(tmp_path, name, header, row))
+
+
+@pytest.mark.parametrize(
+    ("header", "row"),
+    [
+        pytest.param("path,label,probability", "b{b}/{n}.jpg,b{odd},0.9", id="results"),
+        pytest.param("path,label", "elsewhere/x{n}.jpg,{bird}", id="results on other photos"),
+        pytest.param("file,licence,author", "b{b}/{n}.jpg,CC {odd},{bird}", id="licences"),
+        pytest.param("file,category", "b{b}/{n}.jpg,photo", id="one category"),
+        pytest.param("file,class_id", "b{b}/{n}.jpg,{b}", id="class ids"),
+        pytest.param("id,class_name", "{odd},{bird}", id="class names"),
+        pytest.param("", '"{n}', id="no table"),
+    ],
+)
+def test_a_harmless_table_is_ignored(header, row, tmp_path):
+    assert open_dataset(beside_two_folders(tmp_path, "notes.csv", header, row)).classes == ["b0", "b1"]

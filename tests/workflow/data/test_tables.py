@@ -1,19 +1,22 @@
 import csv
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
-from fgvc_layers.workflow import read_dataset
-from fgvc_layers.workflow.data.tables import writing_table
+from fgvc_layers.workflow.data.datasets import open_dataset
+from fgvc_layers.workflow.data.tables import write_table
 
 CLEAN = "path,label,group,split\nin/a.jpg,Mésange,1,train\nin/b c.jpg,Crow,,train\nin/d.jpg,Crow,2,val\n"
 
 
-def read(folder, text, encoding="utf-8"):
+def read(folder, text, encoding="utf-8", columns=None):
     (folder / "in").mkdir(exist_ok=True)
     for name in ("a", "b c", "d"):
         (folder / "in" / f"{name}.jpg").touch()
     (folder / "labels.csv").write_bytes(text.encode(encoding))
-    found = read_dataset(folder / "labels.csv")
+    found = open_dataset(folder / "labels.csv", columns=columns).splits
     return {split: [(s.path.relative_to(folder).as_posix(), *s[1:]) for s in found[split]] for split in found}
 
 
@@ -29,6 +32,7 @@ RESAVED = {
     "Windows paths": CLEAN.replace("in/", ".\\in\\"),
     "spaces and quotes": CLEAN.replace(",", ", ").replace("Crow", '"Crow"'),
     "more columns": "".join(f"x,{line},\n" for line in CLEAN.splitlines()),
+    "NA for no group": CLEAN.replace(",,", ",NA,"),
     "a repeated row": CLEAN + "in/a.jpg,Mésange,1,train",
     "a decomposed accent": CLEAN.replace("é", "e\u0301"),
 }
@@ -47,6 +51,7 @@ def test_gives_the_same_however_it_was_saved(form, tmp_path):
     [
         ("Title\n" + CLEAN + "\nin/gone.jpg,Crow,,val", "row 7: no such photo: in/gone.jpg"),
         (CLEAN.replace("Mésange", " "), "row 2: the label is empty"),
+        *((CLEAN.replace("Mésange", x), "row 2: the label is empty") for x in ("NA", "#N/A", "nan", "NULL")),
         (CLEAN + "./in/a.jpg,Crow,1,train", "row 5.*label 'Crow', but 'Mésange' in row 2"),
         (CLEAN + "in/a.jpg,Mésange,1,val", "row 5.*split 'val', but 'train' in row 2"),
         (CLEAN.replace(",val", ",later"), "row 4: split must be.*'later'"),
@@ -75,15 +80,57 @@ def test_another_encoding_is_not_guessed(encoding, tmp_path):
     [
         *(
             (name, f"'{name}")
-            for name in ("=1+1", "@x", "-a", "+a", "007", "1E5", "3-4", "Mar 1", "TRUE", "'=x")
+            for name in ("=1+1", "@x", "-a", "+a", "007", "1E5", "3-4", "Mar 1", "TRUE", "NA", "'=x")
         ),
         *((name, name) for name in ("001.Crow", "737", "A320", 'a,"b"', "鶯", "'Akiapola'au")),
     ],
 )
 def test_names_stay_text_in_a_spreadsheet_and_read_back(name, cell, tmp_path):
     (tmp_path / "a.jpg").touch()
-    with writing_table(tmp_path / "out.csv", ["path", "label"], [name]) as write_row:
-        write_row("a.jpg", name)
+    write_table(tmp_path / "out.csv", ["path", "label"], [("a.jpg", name)], overwrite=False)
     assert list(csv.reader((tmp_path / "out.csv").read_text("utf-8-sig").splitlines()))[1][1] == cell
     assert (tmp_path / "out.csv").read_bytes().startswith(b"\xef\xbb\xbf") != name.isascii()
-    assert read_dataset(tmp_path / "out.csv")["all"][0].label == name
+    assert open_dataset(tmp_path / "out.csv").splits["all"][0].label == name
+
+
+def test_a_blank_split_column_is_no_split(tmp_path):
+    assert list(read(tmp_path, CLEAN.replace("train", "NA").replace("val", ""))) == ["all"]
+
+
+def test_columns_go_by_the_users_names(tmp_path):
+    text = CLEAN.replace("path,label,group", "File Name,species (en),site")
+    columns = {"path": "file name", "label": "species (en)", "group": "site"}
+    assert read(tmp_path, text, columns=columns) == read(tmp_path, CLEAN)
+    with pytest.raises(ValueError, match="needs a header with.*plot"):
+        read(tmp_path, text, columns=columns | {"group": "plot"})
+    with pytest.raises(ValueError, match="each key of columns.*'class'"):
+        read(tmp_path, text, columns={"class": "site"})
+    with pytest.raises(ValueError, match="columns are for a table"):
+        open_dataset(tmp_path, columns=columns)
+
+
+def test_a_column_that_is_named_for_one_role_loses_its_usual_one(tmp_path):
+    found = read(tmp_path, "path,group\nin/a.jpg,Tits", columns={"label": "group"})
+    assert found == {"all": [("in/a.jpg", "Tits", "")]}
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_two_writers_leave_one_whole_result(overwrite, tmp_path, monkeypatch):
+    both_are_writing = threading.Barrier(2, timeout=20)
+
+    def write_in_step(path, content):
+        with path.open("wb", buffering=0) as file:
+            for part in (content[:50], content[50:]):
+                file.write(part)
+                both_are_writing.wait()
+
+    monkeypatch.setattr(Path, "write_bytes", write_in_step)
+    tables = [[["a"]] * 100, [["bb"]] * 40]
+    with ThreadPoolExecutor(2) as threads:
+        jobs = [threads.submit(write_table, tmp_path / "out.csv", ["x"], rows, overwrite) for rows in tables]
+    assert {type(job.exception()) for job in jobs} <= {
+        type(None),
+        type(None) if overwrite else FileExistsError,
+    }
+    assert list(csv.reader((tmp_path / "out.csv").read_text().splitlines()))[1:] in tables
+    assert [path.name for path in tmp_path.iterdir()] == ["out.csv"]
