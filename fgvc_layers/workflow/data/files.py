@@ -1,5 +1,6 @@
 """Finding photos in folders, and saying what was skipped."""
 
+import io
 import logging
 import os
 from collections.abc import Iterable
@@ -14,11 +15,12 @@ from fgvc_layers.models.saving import CONFIG_FILE, WEIGHTS_FILE
 
 StrPath = str | os.PathLike[str]
 Photo = StrPath | Image.Image | bytes | np.ndarray
+_IN_MEMORY = (Image.Image, bytes, bytearray, memoryview, np.ndarray)
 
 RUN_FILE, LOCK_FILE = "run.json", ".lock"
 
 _READABLE = ".jpg .jpeg .jpe .jfif .png .webp .avif .heic .heif .bmp .gif .tif .tiff .jp2 .ppm .pgm"
-# Pillow cannot read JPEG XL. It is a photo all the same: better named than left out.
+# Pillow cannot read JPEG XL. It counts as a photo, so that it is reported as unreadable.
 _SUFFIXES = (*_READABLE.split(), ".jxl")
 _CLUTTER = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "Thumbs.db", "desktop.ini")
 
@@ -40,8 +42,7 @@ class Folder:
 
 def scan(root: Path) -> Folder:
     """List a folder to any depth, following links but not round a loop."""
-    others: list[Path] = []
-    runs: list[Path] = []
+    others, runs = list[Path](), list[Path]()
 
     def visit(path: Path, above: tuple[Path, ...]) -> Folder | None:
         """None for a run or a saved model, and for a folder that holds nothing else."""
@@ -62,9 +63,7 @@ def scan(root: Path) -> Folder:
             elif entry.name.lower().endswith(_SUFFIXES):
                 folder.photos.append(found)
             elif entry.is_symlink() and not found.exists():
-                raise FileNotFoundError(
-                    f"{found} is a link to {found.readlink()}, which is missing; mount it, or remove the link"
-                )
+                raise FileNotFoundError(f"{found} is a link to the missing {found.readlink()}; mount that")
             else:
                 others.append(found)
         return None if len(runs) > runs_before and not folder.all_photos() else folder
@@ -81,19 +80,15 @@ def report_skipped(paths: Any, what: str) -> None:
 
 
 def find_photos(sources: Photo | Iterable[Photo]) -> list[Any]:
-    """Expand one or more photos and folders into a list of `Path`s and of photos in memory."""
-    in_memory, found = (Image.Image, bytes, bytearray, memoryview, np.ndarray), list[Any]()
-    is_many = (
-        not isinstance(sources, (str, os.PathLike, *in_memory))
-        or getattr(sources, "dtype", np.dtype("u1")).kind in "UO"
-    )
-    for source in sources if is_many and isinstance(sources, Iterable) else [sources]:
-        if isinstance(source, in_memory):
-            found.append(source)
+    """Expand one or more photos and folders into a list of `Path`s and photos in memory."""
+    found: list[Any] = []
+    is_array_of_paths = isinstance(sources, np.ndarray) and sources.dtype.kind in "UO"
+    is_one = isinstance(sources, (str, io.IOBase, *_IN_MEMORY)) and not is_array_of_paths
+    for source in sources if isinstance(sources, Iterable) and not is_one else [sources]:
+        if isinstance(source, _IN_MEMORY):
+            found.append(check_array(source) if isinstance(source, np.ndarray) else source)
         elif not isinstance(source, (str, os.PathLike)):
-            raise TypeError(
-                f"a photo must be a path, a PIL image, bytes or an array, got {type(source).__name__}"
-            )
+            raise TypeError(f"a photo must be a path, a PIL image, bytes or an array, got {type(source)}")
         elif not (path := Path(source)).exists():
             raise FileNotFoundError(f"no such photo or folder: {path}")
         elif photos := (scan(path).all_photos() if path.is_dir() else [path]):
@@ -103,3 +98,9 @@ def find_photos(sources: Photo | Iterable[Photo]) -> list[Any]:
     if not found:
         raise ValueError("give at least one photo or folder, got none")
     return found
+
+
+def check_array(array: np.ndarray) -> np.ndarray:
+    if array.dtype != np.uint8 or array.ndim < 2 or array.shape[2:] not in ((), (3,), (4,)) or not array.size:
+        raise ValueError(f"an array must be uint8 (H, W, 3), got {array.dtype} {array.shape}")
+    return array

@@ -24,16 +24,16 @@ from fgvc_layers.workflow.data.splits import digest_of
 _CROP_PADDING = 8  # pixels, as in the PMG authors' training
 _CROP_STRETCH = 1.18  # the most by which a training crop's shape departs from the photo's
 _MAX_WORKERS = 12
+_MAX_ASPECT = 32
 
 
 class Photos(Dataset[tuple[Tensor, Any]]):
-    """Photos as uint8 (C, H, W), cropped as timm would, each with "" or why it is unreadable."""
+    """Items are a uint8 photo (C, H, W), cropped as timm would, and "" or the reason it is unreadable."""
 
     def __init__(self, model: Classifier, paths: Sequence[Photo]) -> None:
         self.paths = paths
         self.config = resolve_model_data_config(model)
-        channels = self.config["input_size"][0]
-        check_choice("in_chans, to read photos,", channels, (1, 3))
+        check_choice("in_chans, to read photos,", channels := self.config["input_size"][0], (1, 3))
         self.mode = "RGB" if channels == 3 else "L"
         self.resized_side = round(max(self.config["input_size"][1:]) / self.config["crop_pct"])
         self.transform: Callable[[Image.Image], Any] = create_transform(**self.config, normalize=False)
@@ -53,6 +53,10 @@ class Photos(Dataset[tuple[Tensor, Any]]):
 
     def read(self, index: int, min_side: int) -> Image.Image:
         photo = open_photo(self.paths[index], min_side)
+        if self.config["crop_mode"] == "center" and max(photo.size) > _MAX_ASPECT * min(photo.size):
+            # Resizing a whole strip by its short side would take gigabytes, and only its middle is seen.
+            left, top = (max(side - _MAX_ASPECT * min(photo.size), 0) // 2 for side in photo.size)
+            photo = photo.crop((left, top, photo.width - left, photo.height - top))
         return photo if photo.mode == self.mode else photo.convert(self.mode)
 
     def resized_size(self, photo: Image.Image) -> tuple[float, float]:
@@ -75,9 +79,7 @@ class Photos(Dataset[tuple[Tensor, Any]]):
 class AugmentedPhotos(Photos):
     """Photos augmented as the recipe says, indexed by the (index, seed) pairs of `SeededShuffle`."""
 
-    def __init__(
-        self, model: Classifier, paths: Sequence[Path], targets: Sequence[int], recipe: Recipe
-    ) -> None:
+    def __init__(self, model: Classifier, paths: list[Path], targets: list[int], recipe: Recipe) -> None:
         super().__init__(model, paths)
         self.targets, self.recipe = targets, recipe
 
@@ -152,7 +154,7 @@ def make_loader(
         batch_size,
         num_workers=check_count("workers", workers, minimum=0),
         persistent_workers=workers > 0,
-        # Any other start imports torch again in each worker, for seconds and 700 MB.
+        # Any other start method imports torch again in each worker, for seconds and 700 MB.
         multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
         pin_memory=device.type == "cuda",
         generator=torch.Generator(),  # or starting an epoch would draw from the model's generator
@@ -174,12 +176,9 @@ class Normalise:
     """Turns a batch of bytes into the model's input, on the model's device."""
 
     def __init__(self, model: Classifier) -> None:
-        like = next(model.parameters())
-        self.mean, self.std = (
-            like.new_tensor(model.pretrained_cfg[key], dtype=torch.float32).view(-1, 1, 1) * 255
-            for key in ("mean", "std")
-        )
-        self.dtype = like.dtype
+        like, config = next(model.parameters()), model.pretrained_cfg
+        statistics = like.new_tensor([config["mean"], config["std"]], dtype=torch.float32)
+        (self.mean, self.std), self.dtype = statistics.view(2, -1, 1, 1) * 255, like.dtype
 
     def __call__(self, images: Tensor) -> Tensor:
         images = images.to(self.mean.device, non_blocking=self.mean.is_cuda)

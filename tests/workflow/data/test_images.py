@@ -2,11 +2,12 @@ import struct
 
 import numpy as np
 import pytest
-from PIL import Image, ImageCms, ImageOps
+from PIL import Image, ImageCms, ImageOps, PngImagePlugin
 
 from fgvc_layers.workflow import open_photo
 from fgvc_layers.workflow.data.files import find_photos
-from fgvc_layers.workflow.data.fingerprints import Fingerprints, check_photos, check_readable
+from fgvc_layers.workflow.data.fingerprints import Fingerprints, check_photos
+from fgvc_layers.workflow.data.samples import Sample
 from tests import tiny
 
 
@@ -83,7 +84,7 @@ def test_a_colour_profile_is_applied(tmp_path):
     )
 
 
-def test_clutter_is_passed_over_and_links_do_not_loop(tmp_path):
+def test_clutter_is_skipped_and_links_do_not_loop(tmp_path):
     for name in (
         "._a.jpg",
         ".DS_Store",
@@ -99,31 +100,26 @@ def test_clutter_is_passed_over_and_links_do_not_loop(tmp_path):
     assert find_photos(tmp_path) == [tmp_path / "x.jpg" / "a.JPG"]
 
 
-@pytest.mark.parametrize("check", [check_photos, check_readable])
-def test_every_unreadable_photo_is_named(check, tmp_path):
+def test_every_unreadable_photo_is_named(tmp_path):
     Image.effect_noise((256, 256), 50).save(tmp_path / "whole.jpg")
     (tmp_path / "cut.jpg").write_bytes((tmp_path / "whole.jpg").read_bytes()[:9000])
     (tmp_path / "empty.png").touch()
     (tmp_path / "phone.HEIC").write_bytes(b"\0\0\0\x18ftypheic")
     (tmp_path / "link.jpg").symlink_to(tmp_path / "gone.jpg")
     with pytest.raises(ValueError, match=r"cut.jpg.*truncated.*3 more.*empty.png.*link.jpg.*phone.HEIC"):
-        check(find_photos(tmp_path))
+        check_photos([Sample(path, "a") for path in find_photos(tmp_path)], Fingerprints.of())
 
 
-def test_a_check_decodes_neither_whole_jpegs_nor_known_photos(tmp_path, monkeypatch):
-    paths = [tiny.write(tiny.scene(n), tmp_path / name) for n, name in enumerate(["a.jpg", "b.jpg", "c.png"])]
-    paths[1].write_bytes(paths[1].read_bytes() + b"a phone's trailer")
-    expected, decoded = check_photos(paths), []
+def test_a_check_does_not_decode_known_photos(tmp_path, monkeypatch):
+    samples = [Sample(tiny.write(tiny.scene(n), tmp_path / f"{n}.jpg"), "a") for n in range(3)]
+    expected, decoded = check_photos(samples, Fingerprints.of()), []
     monkeypatch.setattr(
         "fgvc_layers.workflow.data.fingerprints.open_photo",
-        lambda path, **options: decoded.append(path.name) or open_photo(path, **options),
+        lambda path, side: decoded.append(path.name) or open_photo(path, side),
     )
-    check_readable(paths)
-    assert decoded == ["b.jpg", "c.png"]
-    decoded.clear()
-    found = check_photos(paths, known=expected.take([2, 0]) + Fingerprints.of_digests(expected.digests[1:2]))
-    assert decoded == ["b.jpg"]
-    assert found.digests == expected.digests
+    found = check_photos(samples, known=expected[[2, 0]] + Fingerprints.of(expected.digests[1:2]))
+    assert decoded == ["1.jpg"]
+    assert (found.digests == expected.digests).all()
     assert (found.thumbnails == expected.thumbnails).all()
 
 
@@ -149,3 +145,53 @@ def test_aircrafts_copyright_strip_is_cut_off(min_side, tmp_path):
     photo.save(path)
     seen = open_photo(path, min_side)
     assert (seen.height / seen.width, np.array(seen).min()) == (0.8, 255)
+
+
+def grey_tiff(values, bits, kind, zero_is_white):
+    """An uncompressed TIFF, in forms that Pillow cannot write. `kind` is numpy's: "u", "i" or "f"."""
+    if bits == 12:
+        data = np.packbits(values.astype(int)[..., None] >> np.arange(11, -1, -1) & 1).tobytes()
+    else:
+        data = values.astype(f"<{kind}{bits // 8}").tobytes()
+    height, width = values.shape
+    tags = {256: width, 257: height, 258: bits, 259: 1, 262: not zero_is_white, 273: 8, 277: 1, 278: height}
+    tags |= {279: len(data), 339: "_uif".index(kind)}
+    entries = b"".join(struct.pack("<HHII", tag, 4, 1, value) for tag, value in tags.items())
+    return (
+        struct.pack("<4sI", b"II*", 8 + len(data)) + data + struct.pack("<H", len(tags)) + entries + bytes(4)
+    )
+
+
+@pytest.mark.parametrize(
+    ("bits", "kind", "black", "white"),
+    [
+        (8, "u", 255, 0),
+        (16, "u", 65535, 0),
+        (32, "f", 1, 0),
+        (12, "u", 0, 4095),
+        (16, "i", 0, 32767),
+        (16, "i", -32768, 32767),
+        (32, "u", 0, 2**32 - 1),
+        (32, "i", 0, 2**31 - 1),
+        (32, "i", -(2**31), 2**31 - 1),
+        (32, "f", -1, 1),
+    ],
+)
+def test_grey_tiffs_of_any_depth_and_sign(bits, kind, black, white):
+    grey = np.arange(256).reshape(16, 16)
+    tiff = grey_tiff(black + grey / 255 * (white - black), bits, kind, zero_is_white=black > white)
+    np.testing.assert_allclose(np.array(open_photo(tiff), int)[..., 0], grey, atol=1)
+
+
+def test_a_png_with_megabytes_of_xmp(tmp_path):
+    info = PngImagePlugin.PngInfo()
+    info.add_itxt("XML:com.adobe.xmp", "<rdf:li>xmp.did:0123456789</rdf:li>" * 200_000, zip=True)
+    picture().save(tmp_path / "a.png", pnginfo=info)
+    assert open_photo(tmp_path / "a.png").tobytes() == picture().tobytes()
+
+
+def test_a_heic_is_not_swapped_for_its_thumbnail(tmp_path):
+    tiny.scene(0, (256, 192)).save(tmp_path / "a.heic", thumbnails=[64])
+    with Image.open(tmp_path / "a.heic") as photo:
+        assert photo.info["thumbnails"] == [64]
+    assert open_photo(tmp_path / "a.heic", min_side=32).size == (256, 192)
