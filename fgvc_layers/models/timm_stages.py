@@ -52,18 +52,21 @@ class TimmStages:
         if getattr(net, "global_pool", None) == "token" and self.shapes[0][1:] == self.shapes[-1][1:]:
             # The last block's patches never reach the class token, so they explain nothing.
             stages[-1] = min(stages[-1], len(net.feature_info) - 2)
-        return [_last_of_shape(net, image, *pair) for pair in zip(stages, self.shapes, strict=True)]
+        layers = [_last_of_shape(net, image, *pair) for pair in zip(stages, self.shapes, strict=True)]
+        if layers[-1] is None:  # SAM's final norm is a neck of another width, after the last block only
+            layers[-1] = _last_of_shape(net, image, stages[-1], self.shapes[-1], norm=True)
+        return layers
 
 
 @torch.no_grad()
-def _last_of_shape(net: Any, image: Tensor, stage: int, shape: Sequence[int]) -> nn.Module | None:
+def _last_of_shape(net: Any, image: Tensor, stage: int, shape: Any, norm: bool = False) -> nn.Module | None:
     def fits(_layer: nn.Module, _inputs: Any, output: Any) -> bool:
         found, (channels, height, width) = tuple(getattr(first_tensor(output), "shape", []))[1:], shape
         is_tokens = len(found) == 2 and found[0] >= height * width and found[1] == channels
         return is_tokens or found in (shape, (height, width, channels))
 
     with recording(net.modules(), fits) as calls:
-        net.forward_intermediates(image, indices=[stage], stop_early=True, intermediates_only=True)
+        net.forward_intermediates(image, indices=[stage], norm=norm, stop_early=True, intermediates_only=True)
     return next((layer for layer in reversed(calls) if calls[layer] == [True]), None)
 
 

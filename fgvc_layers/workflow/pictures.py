@@ -51,13 +51,12 @@ def draw_rows(rows: Sequence[Row], path: Path, overwrite: bool) -> None:
     from matplotlib.font_manager import fontManager
 
     columns = 1 + len(rows[0].overlays)
-    size = (_PANEL_INCHES * columns, (_PANEL_INCHES + 0.2) * len(rows))
-    figure = Figure(figsize=size, layout="constrained")
+    figure = Figure((_PANEL_INCHES * columns, (_PANEL_INCHES + 0.2) * len(rows)), layout="constrained")
     fonts = ["DejaVu Sans", *sorted(set(_WIDER_FONTS).intersection(fontManager.get_font_names()))]
     for row, panels in zip(rows, figure.subplots(len(rows), columns, squeeze=False), strict=True):
         photo = open_photo(row.path)
         width, height = photo.size
-        photo.thumbnail((_PANEL_PIXELS, _PANEL_PIXELS))
+        photo = photo.resize((min(width, _PANEL_PIXELS), min(height, _PANEL_PIXELS)))
         for axes, (title, overlay) in zip(panels, [(row.title, None), *row.overlays.items()], strict=True):
             axes.imshow(np.asarray(photo), extent=(0, width, height, 0))
             _lay_over(axes, overlay, row.box)
@@ -81,8 +80,7 @@ def _lay_over(axes: Any, overlay: Tensor | None, box: tuple[float, float, float,
         corner, far = overlay.view(2, 2).numpy() * (right - left, bottom - top) + (left, top)
         axes.add_patch(Rectangle(corner, *(far - corner), fill=False, color="yellow", linewidth=2))
     elif overlay.dtype == torch.bool:
-        shade = np.zeros((*overlay.shape, 4))
-        shade[..., 3] = np.where(overlay.numpy(), 0, 0.7)
+        shade = ~overlay.numpy()[..., None] * np.array([0, 0, 0, 0.7])  # translucent black
         axes.imshow(shade, extent=extent, interpolation="nearest")
     else:
         axes.imshow(overlay.numpy(), extent=extent, cmap="inferno", alpha=0.6, interpolation="bilinear")

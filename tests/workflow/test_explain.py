@@ -106,3 +106,32 @@ def test_any_class_name_gives_a_well_formed_svg(photo, tmp_path):
     model.pretrained_cfg["label_names"] = ["a\x00--\x1b<", "b\x0c-->\udcff"]
     explain(model, photo, tmp_path / "why.svg")
     assert ElementTree.parse(tmp_path / "why.svg").getroot().tag.endswith("svg")
+
+
+@pytest.mark.parametrize("crop_mode", ["center", "squash"])
+@pytest.mark.parametrize("size", [(20000, 1), (1, 20000)])
+def test_a_thin_strip_gives_a_picture_in_little_memory(size, crop_mode, tmp_path, monkeypatch):
+    model, resize = tiny.build("plain"), Image.Image.resize
+    model.pretrained_cfg.update(crop_mode=crop_mode)
+
+    def resize_to_a_megapixel_at_most(photo, size, *args, **options):
+        assert size[0] * size[1] < 10**6
+        return resize(photo, size, *args, **options)
+
+    monkeypatch.setattr(Image.Image, "resize", resize_to_a_megapixel_at_most)
+    explain(model, tiny.write(Image.new("RGB", size, "red"), tmp_path / "strip.png"), tmp_path / "why.png")
+    assert (np.array(Image.open(tmp_path / "why.png").convert("RGB")) == (255, 0, 0)).all(2).any()
+
+
+def test_a_centre_crop_of_a_strip_is_its_middle():
+    model, strip = tiny.build("plain"), np.zeros((4, 4001, 3), np.uint8)
+    model.pretrained_cfg.update(crop_mode="center")
+    strip[:, 1995:2006] = 255
+    assert Photos(model, [strip])[0][0].min() == 255
+
+
+def test_a_backbone_that_ends_in_a_neck(photo):
+    small = {"embed_dim": 16, "depth": 4, "num_heads": 2, "neck_chans": 12, "global_attn_indexes": [1, 3]}
+    options = {"pretrained_backbone": False, "img_size": 64, "backbone_args": small}
+    (result,) = explain(METHODS["plain"].factory("samvit_base_patch16", 3, **options), photo)
+    assert {stage: cam.shape for stage, cam in result.cams.items()} == {3: (4, 4)}
