@@ -5,7 +5,7 @@ import logging
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -78,7 +78,8 @@ def main() -> None:
 def demo(out: Annotated[Path | None, Option(help="[default: a new fgvc-demo folder]")] = None) -> None:
     """Train on drawn birds that differ in one small part, and explain the result."""
     folder, top1 = workflow.demo(out)
-    _say(f"held-out accuracy: {top1:.1f}%")
+    metrics = json.loads((folder / "run" / "metrics.jsonl").read_text().splitlines()[-1])
+    _say(f"held-out accuracy: {with_interval(top1, *metrics['val_top1_interval'])}")
     _say(f"what the model looked at: {folder / 'explanation.png'}")
 
 
@@ -151,7 +152,8 @@ def evaluate(
 ) -> None:
     """Measure accuracy on labelled photos."""
     options = {name: value for name, value in locals().items() if name != "as_json"}
-    result = workflow.evaluate(**options | {"columns": _parse_columns(columns)})
+    options["columns"] = _parse_columns(columns)
+    result = workflow.evaluate(**options)
     if as_json:
         print(json.dumps(asdict(result)))
         return
@@ -238,11 +240,9 @@ def _parse_setting(text: str) -> tuple[str, Any]:
     name, equals, value = text.partition("=")
     if not equals:
         raise ValueError(f"--set takes NAME=VALUE, got {text!r}")
-    try:
-        parsed = json.loads(value.lower() if value in ("True", "False") else value)
-    except json.JSONDecodeError:
-        parsed = value
-    return name.replace("-", "_"), parsed
+    with suppress(json.JSONDecodeError):  # otherwise it is text
+        value = json.loads(value.lower() if value in ("True", "False") else value)
+    return name.replace("-", "_"), value
 
 
 def _say(line: str) -> None:

@@ -3,6 +3,7 @@
 import itertools
 import random
 from pathlib import Path
+from typing import Any
 
 from PIL import Image, ImageDraw, ImageFilter
 
@@ -36,17 +37,9 @@ def demo(out: StrPath | None = None) -> tuple[Path, float]:
         for number in range(count):
             _draw_bird(patch, rng).save(folder / "photos" / split / name / f"{number:02}.jpg", quality=90)
 
-    metrics = train(
-        folder / "photos",
-        folder / "run",
-        method="transifc",
-        backbone="resnet18.a1_in1k",
-        img_size=128,
-        stages=[1, 2, 3],  # the last stage would have only 4 x 4 tokens to choose from
-        k=6,
-        epochs=6,
-        backbone_lr=1e-3,
-    )
+    # The last stage is left out: it would have only 4 x 4 tokens to choose from.
+    model: Any = {"method": "transifc", "backbone": "resnet18.a1_in1k", "stages": [1, 2, 3], "k": 6}
+    metrics = train(folder / "photos", folder / "run", **model, img_size=128, epochs=6, backbone_lr=1e-3)
     examples = [folder / "photos" / "val" / name / "00.jpg" for name in _PATCHES]
     explain(folder / "run", examples, folder / "explanation.png")
     return folder, metrics[-1]["val_top1"]

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from fgvc_layers.layers.checks import check_choice
+from fgvc_layers.models import Classifier
 from fgvc_layers.workflow.data.datasets import Dataset, open_dataset
 from fgvc_layers.workflow.data.duplicates import join_named, number_duplicates
 from fgvc_layers.workflow.data.files import StrPath
@@ -18,7 +19,7 @@ from fgvc_layers.workflow.data.tables import write_table
 from fgvc_layers.workflow.inference import FeatureReader, ModelOrFolder, class_names, open_model
 from fgvc_layers.workflow.outputs import check_output
 from fgvc_layers.workflow.scores import accuracy, number_groups
-from fgvc_layers.workflow.train.folder import photos_trained_on
+from fgvc_layers.workflow.train.folder import photos_trained_on, stored_features
 
 _log = logging.getLogger(__name__)
 
@@ -35,7 +36,7 @@ class Evaluation:
         intervals: The 95% interval of "top1", "top5", "mean_per_class" and each head.
         confused: The ten commonest mistakes, as (true class, predicted class, photos).
         classes: Each class's `photos`, `recall`, its interval from `low` to `high`, `precision` and `f1`.
-        left_out: How many photos were not scored, as copies of training photos or of their groups.
+        left_out: How many photos were not scored, since they copy a training photo or share its group.
     """
 
     split: str
@@ -75,14 +76,11 @@ def evaluate(
     """
     check_output(csv, overwrite)
     classifier, dataset = open_model(model, precision), open_dataset(data, columns=columns)
-    split, photos, left_out = _choose_photos(dataset, split, photos_trained_on(classifier.folder))
+    split, photos, left_out = _choose_photos(dataset, split, classifier)
     names = class_names(classifier)
     matches = match_classes(set(photos.labels), names)
     if missing := sorted(set(photos.labels) - matches.keys()):
-        raise ValueError(
-            f"{data} has {len(missing)} class(es) that the model lacks, such as {missing[:3]}; "
-            f"name them as the model names its classes, such as {names[:3]}"
-        )
+        raise ValueError(f"the model lacks classes such as {missing[:3]}; it names its own like {names[:3]}")
     batches = []
     for _, features in FeatureReader(classifier, photos.paths.tolist(), precision, batch_size, compile):
         heads = classifier.named_logits(features)
@@ -122,23 +120,26 @@ def evaluate(
     )
 
 
-def _choose_photos(dataset: Dataset, split: str, trained_on: Fingerprints) -> tuple[str, Fingerprints, int]:
+def _choose_photos(dataset: Dataset, split: str, model: Classifier) -> tuple[str, Fingerprints, int]:
     """The split's name, its photos to score, and the number left out."""
     splits = {**dataset.splits, "all": [sample for samples in dataset.splits.values() for sample in samples]}
     check_choice("split, for this data,", split, ("auto", *splits))
-    held_out = [name for name in ("test", "val") if name in splits]
+    held_out: list[str] = [name for name in ("test", "val") if name in splits]
+    trained_on = photos_trained_on(model.folder)
+    if any(sample.group for sample in splits["all"]):
+        trained_on += stored_features(model.folder, model)[0]  # these have their groups' names
     for name in [split] if split != "auto" else held_out or ["all"]:
         if split in ("train", "all") or (dataset.is_published and name != "all"):
             return name, check_photos(splits[name], trained_on), 0
         count, training = len(splits[name]), [] if name == "all" else splits.get("train", [])
         both = check_photos(splits[name] + training, trained_on)
-        groups = join_named(number_duplicates(both, trained_on)[0], both.groups)
+        groups = join_named(number_duplicates(both, trained_on)[0], [*both.groups, *trained_on.groups])
         photos, is_seen = both[:count], np.isin(groups[:count], groups[count:])
         if name == "all" and is_seen.all():
-            _log.warning("the model was trained on all of these photos, so accuracy will read too high")
+            _log.warning("the model was trained on all these photos or their groups, so it scores too high")
             return "train", photos, 0
         if left_out := int(is_seen.sum()):
-            example = f"such as {photos.paths[is_seen][0]}: copies of training photos, or of their groups"
+            example = f"such as {photos.paths[is_seen][0]}: they copy a training photo or share its group"
             _log.warning(f"leaving out {left_out} of {count} photos ({name}), {example}")
         if left_out < count:
             return "held-out" if name == "all" and left_out else name, photos[~is_seen], left_out

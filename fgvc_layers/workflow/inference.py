@@ -84,9 +84,7 @@ class FeatureReader:
                 if read := [row for row, error in enumerate(errors) if not error]:
                     features = self._step(normalise(images))[read].to(normalise.dtype)
                     if not features.isfinite().all():
-                        raise FloatingPointError(
-                            f"the model's features are non-finite {_FAULTS[self._dtype]}"
-                        )
+                        raise FloatingPointError(f"the features are non-finite {_FAULTS[self._dtype]}")
                     yield [start + row for row in read], features
                 start += len(errors)
 

@@ -3,7 +3,7 @@
 import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import chain, count
+from itertools import count
 from pathlib import Path
 
 from fgvc_layers.layers.checks import check_choice
@@ -16,7 +16,8 @@ def check_output(out: StrPath | None, overwrite: bool, *suffixes: str) -> None:
     if out is not None and suffixes:
         check_choice(f"the suffix of {out}", Path(out).suffix.lower(), suffixes)
     if out is not None and (Path(out).is_dir() or (Path(out).exists() and not overwrite)):
-        raise FileExistsError(f"that would overwrite {out}; choose another name, or pass --overwrite")
+        advice = "name a file, not a folder" if Path(out).is_dir() else "rename it, or pass --overwrite"
+        raise FileExistsError(f"that would overwrite {out}; {advice}")
 
 
 @contextmanager
@@ -30,8 +31,8 @@ def writing(out: StrPath, overwrite: bool) -> Iterator[Path]:
 
 def unused_path(first: str) -> Path:
     """`first`, or else the same name with the lowest number that is free."""
-    names = chain([first], (f"{first.removesuffix('-1')}-{number}" for number in count(2)))
-    return next(Path(name) for name in names if not Path(name).exists())
+    paths = (Path(f"{first.removesuffix('-1')}-{number}" if number > 1 else first) for number in count(1))
+    return next(path for path in paths if not path.exists())
 
 
 def printable(text: str) -> str:

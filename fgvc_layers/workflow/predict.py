@@ -14,12 +14,7 @@ from fgvc_layers.models.saving import matches_weights
 from fgvc_layers.training.cosine_fit import CosineFit, best_cosine
 from fgvc_layers.workflow.data.files import Photo, StrPath, find_photos
 from fgvc_layers.workflow.data.tables import write_table
-from fgvc_layers.workflow.inference import (
-    FeatureReader,
-    ModelOrFolder,
-    class_names,
-    open_model,
-)
+from fgvc_layers.workflow.inference import FeatureReader, ModelOrFolder, class_names, open_model
 from fgvc_layers.workflow.outputs import check_output
 
 _log = logging.getLogger(__name__)
@@ -87,7 +82,7 @@ def predict_each(
 
 
 def _is_unknown(model: Classifier, features: Tensor) -> list[Any]:
-    """Whether each photo's best whitened cosine is lower than nearly all of known classes' are."""
+    """Whether each photo's best whitened cosine is below that of nearly all photos of known classes."""
     check, inputs = model.unknown_check, [x.detach().float().cpu() for x in model.classifier_inputs(features)]
     fits = [CosineFit(*(check[f"{name}/{i}"] for name in CosineFit._fields)) for i in range(len(inputs))]
     return (best_cosine(fits, check["scales"], inputs) < check["threshold"]).tolist()

@@ -1,12 +1,14 @@
 import json
 
+import numpy as np
 import onnxruntime
 import pytest
 import torch
+from PIL import Image, ImageOps
 
 from fgvc_layers import FFA, HSFA, CovariancePool, GeMPool, JigsawShuffle, PMGStageHead
 from fgvc_layers.functional import jigsaw
-from fgvc_layers.workflow import export
+from fgvc_layers.workflow import export, predict
 from tests import tiny
 from tests.references import SIMILARITIES
 
@@ -77,3 +79,26 @@ def test_the_jigsaw_function_exports(tmp_path):
     images = torch.randn(3, 2, 7, 6)
     export(Reversed(), tmp_path / "jigsaw.onnx", images)
     assert torch.equal(reopen(tmp_path / "jigsaw.onnx")(images), Reversed()(images))
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_the_metadata_alone_gives_predicts_answer(channels, tmp_path):
+    model, exif = tiny.build("plain", in_chans=channels), Image.Exif()
+    model(torch.randn(8, channels, 64, 64))  # moves the running statistics off their start
+    model.pretrained_cfg.update(crop_pct=1.0, crop_mode="squash")
+    exif[0x0112] = 6
+    tiny.scene(0).save(tmp_path / "sideways.png", exif=exif)
+    export(model, tmp_path / "model.pt2")
+    files = {"preprocessing": "", "label_names": ""}
+    exported = torch.export.load(tmp_path / "model.pt2", extra_files=files).module()
+
+    config, photo = json.loads(files["preprocessing"]), Image.open(tmp_path / "sideways.png")
+    photo = ImageOps.exif_transpose(photo) if config["apply_exif_orientation"] else photo
+    resampling = Image.Resampling[config["interpolation"].upper()]
+    pixels = np.atleast_3d(photo.convert(config["mode"]).resize(config["input_size"][1:], resampling))
+    pixels = (pixels / config["divide_by"] - config["mean"]) / config["std"]
+    logits = exported(torch.tensor(np.einsum(f"NHWC->{config['layout']}", pixels[None])).float())[0]
+    found = dict(zip(json.loads(files["label_names"]), logits.softmax(0).tolist(), strict=True))
+    assert found == pytest.approx(
+        dict(predict(model, tmp_path / "sideways.png", precision="no")[0].top), abs=1e-6
+    )
