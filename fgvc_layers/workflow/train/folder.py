@@ -91,8 +91,8 @@ class RunFolder:
     def publish(self, model: Classifier, weights: Any, lines: list[Metrics], first: Metrics | None) -> None:
         """Write what users read: the metrics, their curves and the model. `first` is epoch 0's line."""
         self._write_text(_METRICS_FILE, "\n".join(map(json.dumps, lines)))
-        epochs = {line["epoch"]: line for line in [first, *lines] if line}.values()
-        draw_curves([*epochs], lines[-1].get("kept_epoch", lines[-1]["epoch"]), self.path / "curves.png")
+        epochs, last = {line["epoch"]: line for line in [first, *lines] if line}, lines[-1]
+        draw_curves([*epochs.values()], last.get("kept_epoch", int(last["epoch"])), self.path / "curves.png")
         saving.write_model(model, weights, self.path)
 
     def _write_text(self, name: str, text: str) -> None:
@@ -123,7 +123,7 @@ def stored_features(folder: Path | None, model: Classifier) -> tuple[Fingerprint
     return photos[: facts["in_train"]], photos[facts["in_train"] :], facts["is_tuned"]
 
 
-def _photos_from(tensors: dict[str, Tensor], facts: dict[str, Any]) -> Fingerprints:
+def _photos_from(tensors: dict[str, Any], facts: dict[str, Any]) -> Fingerprints:
     labels = [facts["classes"][number] for number in tensors.pop("labels").tolist()]
     return Fingerprints.of(**facts, **{name: x.numpy() for name, x in tensors.items()}, labels=labels)
 

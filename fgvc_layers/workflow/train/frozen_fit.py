@@ -89,22 +89,21 @@ class FrozenFit:
         Args:
             is_tuned: The backbone has trained on the photos, so they look more typical than new ones.
         """
-        cv, photos, found = self.cv, self.train + val, []
-        targets, self.model.unknown_check = photos.targets(self.names), {}
-        for rows, logits, cosines in self._judged(val, len(self.train)):
-            losses = F.cross_entropy(logits, targets[rows], reduction="none")
-            found.append((rows, *logits.double().softmax(1).max(1), losses, cosines))
-        if not found or self.is_kept.any():  # one photo a class, or classes that the fit never saw
+        cv, photos, names = self.cv, self.train + val, self.names
+        targets, self.model.unknown_check = photos.targets(names), {}
+        guesses, is_judged = targets.clone(), torch.zeros(len(photos), dtype=torch.bool)
+        chances, losses, cosines = torch.zeros(3, len(photos), dtype=torch.float64)
+        for rows, logits, best in self._judged(val, len(self.train)):
+            chances[rows], guesses[rows] = logits.double().softmax(1).max(1)
+            losses[rows] = F.cross_entropy(logits, targets[rows], reduction="none").double()
+            cosines[rows], is_judged[rows] = best.double(), True
+        if not is_judged.any() or self.is_kept.any():  # one photo a class, or classes that the fit never saw
             return 0.0, []
-        rows, chances, guesses, losses, cosines = map(torch.cat, zip(*found, strict=True))
-        if is_tuned and len(val) >= _ENOUGH_HELD_OUT:
-            cosines = cosines[: len(val)]
-        threshold = cosines.kthvalue(max(int(_FALSE_ALARMS * (len(cosines) + 1)), 1)).values
+        cosines = cosines[-len(val) :] if is_tuned and len(val) >= _ENOUGH_HELD_OUT else cosines[is_judged]
+        threshold = cosines.kthvalue(max(int(_FALSE_ALARMS * (len(cosines) + 1)), 1)).values.float()
         check = {f"{name}/{i}": x for i, fit in enumerate(cv.fits) for name, x in fit._asdict().items()}
         check.update(scales=cv.scales, threshold=threshold, signature=signature(self.model))
         self.model.unknown_check = check
-        order = chances.argsort(descending=True, stable=True)
-        order = order[(guesses != targets[rows])[order]].tolist()
-        paths, labels = photos.paths[rows[order].numpy()], photos.labels[rows[order].numpy()]
-        predicted = [self.names[number] for number in guesses[order].tolist()]
-        return float(losses.mean()), list(zip(paths, labels, predicted, chances[order].tolist(), strict=True))
+        wrong = (guesses != targets).nonzero()[:, 0].tolist()
+        found = [(photos.paths[i], photos.labels[i], names[guesses[i]], chances[i].item()) for i in wrong]
+        return losses[is_judged].mean().item(), sorted(found, key=lambda row: -row[3])

@@ -125,7 +125,7 @@ class Loop:
         return tensors, self._scaler.state_dict() if self._scaler else {}
 
     def restore(self, tensors: dict[str, Tensor], scaler: dict[str, Any]) -> None:
-        weights, moments = {}, defaultdict[int, Any](dict)
+        weights, moments = dict[str, Tensor](), defaultdict[int, Any](dict)
         for key, tensor in tensors.items():
             owner, *index, name = key.split("/")
             (weights if owner == "model" else moments[int(index[0])])[name] = tensor

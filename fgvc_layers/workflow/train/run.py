@@ -124,9 +124,10 @@ def train(
             f"the data lack, such as {lacking[0]!r}. Add them, or pass --forget"
         )
 
-    if fits_first := not resuming and (plan.frozen_fit or not plan.epochs or bool(lacking)):
-        if {layer.bias is None for layer in net.classifiers().values()} != {False}:
-            raise ValueError("the frozen fit needs linear classifiers with a bias; set frozen_fit=false")
+    fits_first = not resuming and (plan.frozen_fit or not plan.epochs or lacking)
+    if fits_first and {layer.bias is None for layer in net.classifiers().values()} != {False}:
+        raise ValueError("the frozen fit needs linear classifiers with a bias; set frozen_fit=false")
+    if fits_first and not lacking:  # otherwise the features must stay those that the absent classes know
         learn_statistics(net, photos[:in_train])
     if fits_first or not (resuming or given_val):  # the hold-out finds near-duplicates by their features
         photos = machine.feature_taker(net, photos, "taking features")()
