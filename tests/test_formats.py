@@ -10,7 +10,9 @@ import torch
 from PIL import ImageOps
 
 from fgvc_layers import load
-from fgvc_layers.workflow import evaluate, open_photo, train
+from fgvc_layers.models.saving import read_tensors, write_tensors
+from fgvc_layers.workflow import evaluate, open_photo, predict, train
+from tests import tiny
 
 FORMATS = Path(__file__).parent / "formats"
 PHOTOS = FORMATS / "1" / "photos"
@@ -43,7 +45,8 @@ def test_a_half_finished_run_resumes(name, settings, tmp_path):
     run = shutil.copytree(FORMATS / name, tmp_path / "run")
     first_epoch = json.loads((run / "metrics.jsonl").read_text())
     metrics = train(PHOTOS, run, resume=True, **settings)
-    assert (len(metrics), metrics[0]) == (2, first_epoch)
+    assert (metrics[0], metrics[1]["epoch"]) == (first_epoch, 2)
+    assert metrics[-1]["epoch"] == metrics[1]["kept_epoch"]
     assert evaluate(run, PHOTOS).photos == 3
 
 
@@ -52,7 +55,7 @@ def test_a_format_1_run_can_be_grown(tmp_path):
     before, after = (
         json.loads((run / "run.json").read_text()) for run in (FORMATS / "1" / "pmg-run", tmp_path)
     )
-    assert after["trained_on"] == before["trained_on"]
+    assert sorted(after["trained_on"]) == before["trained_on"]
 
 
 def test_a_format_2_run_knows_its_photos_by_their_looks(tmp_path):
@@ -60,3 +63,40 @@ def test_a_format_2_run_knows_its_photos_by_their_looks(tmp_path):
         (tmp_path / path.parent.name).mkdir(exist_ok=True)
         ImageOps.mirror(open_photo(path)).save(tmp_path / path.parent.name / path.name)
     assert evaluate(FORMATS / "2" / "focus-run", tmp_path).left_out == 6
+
+
+@pytest.mark.parametrize("name", ["1/plain", "1/pmg-run", "2/transifc", "2/focus-run"])
+def test_an_old_model_cannot_tell_unknown_photos_until_it_is_fitted_again(name, tmp_path):
+    assert {one.unknown for one in predict(FORMATS / name, PHOTOS)} == {None}
+    assert [line["epoch"] for line in train(PHOTOS, tmp_path, init=FORMATS / name, epochs=0)] == [0]
+    found = predict(tmp_path, PHOTOS)
+    assert None not in {one.unknown for one in found}
+    assert [one.label for one in found] == [one.path.parent.name for one in found]
+
+
+@pytest.mark.parametrize("name", ["1/plain", "1/pmg-run", "2/transifc", "2/focus-run"])
+def test_an_old_model_keeps_its_classes_beside_a_new_one(name, tmp_path):
+    data = tiny.write_photos(tmp_path / "data", 10, {"white": (215, 215, 215)})
+    assert [line["epoch"] for line in train(data, tmp_path / "run", init=FORMATS / name)] == [0]
+    before, after = load(FORMATS / name), load(tmp_path / "run")
+    assert after.pretrained_cfg["label_names"] == ["blue", "green", "red", "white"]
+    torch.testing.assert_close(after(IMAGES)[:, :3], before(IMAGES))
+    assert "white" in {one.label for one in predict(after, data)}
+
+
+@pytest.mark.parametrize("kept_epoch", [0, 1])
+def test_resuming_a_finished_format_2_run_loses_nothing(kept_epoch, tmp_path):
+    """Such a run kept its checkpoint. This one ends at epoch 1, and its epoch0.safetensors is deleted."""
+    run = shutil.copytree(FORMATS / "2" / "focus-run", tmp_path / "run")
+    (run / "run.json").write_text((run / "run.json").read_text().replace('"epochs": 2', '"epochs": 1'))
+    tensors, facts = read_tensors(run / "checkpoint.safetensors")
+    facts["metrics"][0]["kept_epoch"] = kept_epoch
+    write_tensors(tensors, run / "checkpoint.safetensors", **facts)
+    (run / "metrics.jsonl").write_text(json.dumps(facts["metrics"][0]) + "\n")
+    if kept_epoch == 0:
+        shutil.copy(run / "epoch0.safetensors", run / "model.safetensors")
+    (run / "epoch0.safetensors").unlink()
+    before = load(run).state_dict()
+    for _ in range(2):
+        assert train(PHOTOS, run, resume=True)[-1]["epoch"] == kept_epoch
+        torch.testing.assert_close(load(run).state_dict(), before, rtol=0, atol=0)

@@ -11,18 +11,21 @@ import torch
 from filelock import FileLock
 
 from fgvc_layers import load
-from fgvc_layers.workflow import evaluate, train
-from fgvc_layers.workflow.train import loop
+from fgvc_layers.workflow import evaluate, predict, train
+from fgvc_layers.workflow.train import folder, growing, loop, stages
 from tests import tiny
 from tests.conftest import HAS_CUDA
 from tests.workflow.train.worker import SETTINGS
 
 ROOT = Path(__file__).parents[3]
+FINISHED = {"config.json", "run.json", "metrics.jsonl", "curves.png", "suspects.csv"}
+FINISHED |= {f"{name}.safetensors" for name in ("model", "unknown", "features", "trained_on")}
 exact_on_a_cpu = pytest.mark.skipif(HAS_CUDA, reason="GPU training is not bit-reproducible")
 
 
 def assert_same_run(first, second):
-    for name in ("metrics.jsonl", "config.json", "model.safetensors"):
+    assert contents(first).keys() == contents(second).keys() == FINISHED
+    for name in ("metrics.jsonl", "config.json", "model.safetensors", "unknown.safetensors", "suspects.csv"):
         assert (first / name).read_bytes() == (second / name).read_bytes(), name
 
 
@@ -30,23 +33,28 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir() if path.name[0] != "."}
 
 
+def lines(run):
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
 def sabotage(monkeypatch, epoch, action):
-    run_epoch = loop.Loop.run_epoch
+    train_epoch = loop.Loop.train_epoch
 
-    def run(self):
-        if len(self.metrics) + 1 == epoch:
+    def run(self, number):
+        if number == epoch:
             action(self)
-        return run_epoch(self)
+        return train_epoch(self, number)
 
-    monkeypatch.setattr(loop.Loop, "run_epoch", run)
+    monkeypatch.setattr(loop.Loop, "train_epoch", run)
 
 
 def test_a_run_learns_and_opens(run):
-    metrics = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
-    assert [row["epoch"] for row in metrics] == [1, 2]
+    metrics = lines(run)
+    assert [(row["epoch"], row["frozen_top1"]) for row in metrics] == [(1, 100), (2, 100)]
     assert metrics[-1]["val_top1"] == metrics[-1]["val_mean_per_class"] == 100
     assert load(run).pretrained_cfg["label_names"] == ["blue", "green", "red"]
     assert (run / "curves.png").read_bytes().startswith(b"\x89PNG")
+    assert contents(run).keys() == FINISHED
 
 
 @pytest.mark.parametrize("method", ["transifc", "pmg"])
@@ -90,7 +98,7 @@ def test_a_run_resumes_under_the_defaults_that_it_began_with(spelled_out, photos
     settings = {"method": "transifc", "epochs": 2, **tiny.settings("transifc"), **spelled_out}
     with monkeypatch.context() as earlier_release:
         earlier_release.setattr(sys.modules["fgvc_layers.models.transifc"], "_TOKENS_FOR_EACH_KEPT", 1)
-        earlier_release.setattr("fgvc_layers.training.recipes._HIGHEST_HEAD_RATE", 1e-4)
+        earlier_release.setattr("fgvc_layers.training.recipes._MAX_HEAD_RATE", 1e-4)
         train(photos, tmp_path / "unbroken", **settings)
         sabotage(earlier_release, 2, lambda _: signal.default_int_handler(signal.SIGINT, None))
         with pytest.raises(KeyboardInterrupt):
@@ -121,11 +129,37 @@ def test_kill_9_between_any_two_writes_loses_nothing(photos, tmp_path):
     try:
         train(photos, tmp_path / "unbroken", **SETTINGS)
         # Killed before the first checkpoint; between the first weights and their config; then in epoch 2.
-        assert [worker("killed", rename) for rename in (4, 6, 11)] == [-signal.SIGKILL] * 3
+        assert [worker("killed", rename) for rename in (7, 10, 12)] == [-signal.SIGKILL] * 3
         train(photos, tmp_path / "killed", resume=True, **SETTINGS)
     finally:
         torch.set_num_threads(threads)
     assert_same_run(tmp_path / "unbroken", tmp_path / "killed")
+
+
+@exact_on_a_cpu
+@pytest.mark.parametrize("ending", ["tuned", "fallen back", "frozen"])
+def test_the_folder_resumes_from_every_state_that_it_passes_through(ending, tmp_path, monkeypatch):
+    data, out, states = tiny.write_photos(tmp_path / "data", 5), tmp_path / "run", []
+    settings = {"method": "plain", "epochs": int(ending != "frozen"), **tiny.settings("plain", img_size=32)}
+    monkeypatch.setattr(folder, "draw_curves", lambda metrics, kept, path: path.write_text(str(kept)))
+    monkeypatch.setattr(stages, "_has_collapsed", lambda line: ending == "fallen back")
+
+    def copying_first(change):
+        def run(path, *args, **options):
+            if not states or contents(out) != contents(states[-1]):
+                states.append(shutil.copytree(out, tmp_path / f"state{len(states)}"))
+            return change(path, *args, **options)
+
+        return run
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", copying_first(Path.replace))
+        patch.setattr(Path, "unlink", copying_first(Path.unlink))
+        metrics = train(data, out, **settings)
+    assert len(states) >= len(FINISHED)
+    for state in states:
+        assert train(data, state, resume=True, **settings) == metrics
+        assert_same_run(out, state)
 
 
 def test_two_processes_agree_and_count_each_photo_once(tmp_path):
@@ -145,10 +179,9 @@ def test_two_processes_agree_and_count_each_photo_once(tmp_path):
     first, second = (torch.load(tmp_path / f"run-rank{rank}.pt") for rank in (0, 1))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     torch.testing.assert_close(first, load(tmp_path / "run").state_dict(), rtol=0, atol=0)
-    # Each process took half of the photos, 2 batches: once for the statistics, then in 2 epochs of 4 updates.
+    # Two batches for the statistics; then each process took half of the photos, in 2 epochs of 2 x 4 updates.
     assert first["backbone.net.bn1.num_batches_tracked"] == 2 + 16
-    metrics = (tmp_path / "run" / "metrics.jsonl").read_text().splitlines()
-    assert [json.loads(line)["val_top1"] for line in metrics] == pytest.approx([100 / 3] * 2)
+    assert [line["val_top1"] for line in lines(tmp_path / "run")] == pytest.approx([100 / 3] * 2)
 
 
 @exact_on_a_cpu
@@ -166,7 +199,7 @@ def test_a_non_finite_loss_leaves_the_last_good_checkpoint(photos, tmp_path, mon
         next(self.model.parameters()).data.fill_(torch.nan)
 
     sabotage(monkeypatch, 2, ruin)
-    with pytest.raises(FloatingPointError, match="non-finite.*epoch 2.*is kept"):
+    with pytest.raises(FloatingPointError, match="epoch 2.*non-finite.*is kept"):
         train(photos, tmp_path, **SETTINGS)
     assert contents(tmp_path) == good
     assert evaluate(tmp_path, photos).photos == 6
@@ -189,9 +222,69 @@ def test_nothing_is_overwritten_and_differences_are_named(photos, tmp_path):
         train(data, out, resume=True, **SETTINGS)
     (data / "rouge").rename(data / "red")
     (data / "red" / "0.png").unlink()
-    with pytest.raises(ValueError, match="photos or their labels differ"):
+    with pytest.raises(ValueError, match="photos or labels differ"):
         train(data, out, resume=True, **SETTINGS)
     assert contents(out) == before
+
+
+def test_resuming_a_finished_run_changes_nothing(run, photos, tmp_path):
+    out, model = (
+        shutil.copytree(run, tmp_path / "run"),
+        tiny.build("transifc", num_classes=3, k=2, drop_path_rate=0.0),
+    )
+    assert train(photos, out, resume=True) == train(photos, out, resume=True, model=model) == lines(run)
+    assert contents(out) == contents(run)
+    assert predict(model, photos / "red", precision="no") == predict(run, photos / "red", precision="no")
+
+
+def test_a_run_whose_checkpoint_was_deleted_is_not_taken_for_finished(photos, tmp_path, monkeypatch):
+    sabotage(monkeypatch, 2, lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        train(photos, tmp_path, **SETTINGS)
+    (tmp_path / "checkpoint.safetensors").unlink()
+    with pytest.raises(FileExistsError, match="no checkpoint.*try --init"):
+        train(photos, tmp_path, resume=True)
+
+
+def test_a_run_ends_by_saying_what_was_saved_and_what_comes_next(photos, tmp_path, caplog):
+    caplog.set_level("INFO", "fgvc_layers")
+    for resume in (False, True):
+        train(photos, out := tmp_path / "my run", resume=resume, **SETTINGS | {"epochs": 0})
+        saved, following = caplog.messages[-2:]
+        assert saved.startswith(f"saved epoch 0 in {out}: held-out top-1 100.0% (95% interval 61 to 100)")
+        assert saved.endswith("on 6 photos in 6 group(s)")
+        assert following == f"next: fgvc-layers predict '{out}' PHOTO_OR_FOLDER"
+    assert "3 classes: blue, green, red" in caplog.messages
+
+
+def test_numbered_classes_are_in_their_numbers_order_unless_the_run_began_otherwise(tmp_path, monkeypatch):
+    colours = dict(zip(("10", "2", "1"), tiny.COLOURS.values(), strict=True))
+    data, settings = tiny.write_photos(tmp_path / "data", 4, colours), SETTINGS | {"epochs": 1}
+    train(data, tmp_path / "new", **settings | {"epochs": 0})
+    assert load(tmp_path / "new").pretrained_cfg["label_names"] == ["1", "2", "10"]
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr(growing, "in_class_order", sorted)
+        sabotage(earlier_release, 1, lambda _: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            train(data, tmp_path / "old", **settings)
+    assert train(data, tmp_path / "old", resume=True)[-1]["val_top1"] == 100
+    assert load(tmp_path / "old").pretrained_cfg["label_names"] == ["1", "10", "2"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks its workers")
+def test_workers_start_once_and_need_no_main_guard(photos, tmp_path):
+    script = f"""
+import os
+from fgvc_layers.workflow import train
+os.register_at_fork(after_in_parent=lambda: print("fork", flush=True))
+print("start", flush=True)
+train({str(photos)!r}, "run", workers=2, **{SETTINGS | {"epochs": 3}})
+"""
+    (tmp_path / "script.py").write_text(script)
+    env = {**os.environ, "PYTHONPATH": str(ROOT)}
+    printed = subprocess.check_output([sys.executable, "script.py"], cwd=tmp_path, env=env, timeout=300)
+    # A pool each for the first features, training, all the validations, and the last features.
+    assert printed.split() == [b"start", *[b"fork"] * 8]
 
 
 @pytest.mark.parametrize(
@@ -200,6 +293,12 @@ def test_nothing_is_overwritten_and_differences_are_named(photos, tmp_path):
         ({"batch_size": 1}, "batch of 2 or more, got 1"),
         ({"k": 3}, "pmg has no setting 'k'"),
         ({"in_chans": 4}, "in_chans"),
+        ({"workers": -1}, "workers"),
+        ({"grids": [2, 2]}, "a grid for each of the 3"),
+        (
+            {"backbone": "vgg11_bn", "backbone_args": {"mlp_ratio": 0.01}, "grad_checkpointing": True},
+            "leave it",
+        ),
     ],
 )
 def test_bad_settings_leave_no_folder(change, message, photos, tmp_path):

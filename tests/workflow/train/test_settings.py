@@ -5,11 +5,9 @@ from fgvc_layers import MAPLoss
 from fgvc_layers.workflow.train.settings import Settings
 from tests import tiny
 
-CLASSES = ["a", "b"]
 
-
-def build(method, recipe="default", recorded=None, **given):
-    return Settings(method, recipe, tiny.settings(method) | given, recorded=recorded).build(CLASSES, 0)
+def build(method, recipe="default", **given):
+    return Settings(method, recipe, tiny.settings(method) | given, None, {}).build(2, 0)
 
 
 def test_pmgs_paper_recipe():
@@ -20,12 +18,8 @@ def test_pmgs_paper_recipe():
         (2e-4, 0.9, 5e-4),
         (2e-3, 0.9, 5e-4),
     ]
-    assert (recipe.epochs, recipe.batch_size, recipe.schedule, recipe.label_smoothing) == (
-        200,
-        16,
-        "paper",
-        0,
-    )
+    assert (recipe.epochs, recipe.batch_size, recipe.label_smoothing) == (200, 16, 0)
+    assert recipe.loss_options["schedule"] == "paper"
     assert 448 / recipe.crop_pct == pytest.approx(550)
     assert {module.momentum for module in model.heads.modules() if hasattr(module, "momentum")} == {0.1}
 
@@ -40,7 +34,7 @@ def test_transifcs_paper_recipe_builds_its_literal_model_unless_told_otherwise()
 
 @pytest.mark.parametrize(("recipe", "method"), [("pmg_paper", "pmg"), ("transifc_paper", "transifc")])
 def test_a_papers_recipe_brings_its_method_and_none_of_our_defaults(recipe, method):
-    chosen = Settings(None, recipe, {})
+    chosen = Settings(None, recipe, {}, None, {})
     assert chosen.method == method
     assert not chosen.model_args.keys() & {"backbone", "img_size", "drop_path_rate"}
     ours = ("frozen_fit", "freeze_norms", "balance", "min_crop_area", "max_grad_norm", "trivial_augment")
@@ -48,11 +42,13 @@ def test_a_papers_recipe_brings_its_method_and_none_of_our_defaults(recipe, meth
 
 
 def test_the_backbone_looks_at_224_px_by_default():
-    sizes = {method: Settings(method, "default", {}).model_args["img_size"] for method in (None, "plain")}
+    sizes = {
+        method: Settings(method, "default", {}, None, {}).model_args["img_size"] for method in (None, "plain")
+    }
     assert sizes == {None: 448, "plain": 224}
 
 
 @pytest.mark.parametrize(("method", "recipe"), [("pmg", "paper"), ("pgm", "default"), ("pgm", "pmg_paper")])
 def test_unknown_names(method, recipe):
     with pytest.raises(ValueError, match="must be one of"):
-        Settings(method, recipe, {})
+        Settings(method, recipe, {}, None, {})

@@ -26,21 +26,22 @@ def die_at_rename(number):
     Path.replace = replace
 
 
-def keep_each_ranks_weights(out):
-    run_epoch = loop.Loop.run_epoch
+def keep_the_model(kept):
+    train_epoch = loop.Loop.train_epoch
 
-    def run_and_keep(self):
-        metrics = run_epoch(self)
-        torch.save(self.model.state_dict(), f"{out}-rank{self.state.process_index}.pt")
-        return metrics
+    def train_and_keep(self, epoch):
+        loss = train_epoch(self, epoch)
+        kept.append(self.model)
+        return loss
 
-    loop.Loop.run_epoch = run_and_keep
+    loop.Loop.train_epoch = train_and_keep
 
 
 if __name__ == "__main__":
     data, out, *fatal_rename = sys.argv[1:]
-    keep_each_ranks_weights(out)
+    keep_the_model(models := [])
     if fatal_rename:
         torch.set_num_threads(1)
         die_at_rename(int(fatal_rename[0]))
     train(data, out, resume=True, **SETTINGS | ({} if fatal_rename else {"schedule": "paper"}))
+    torch.save(models[-1].state_dict(), f"{out}-rank{os.environ['RANK']}.pt")
