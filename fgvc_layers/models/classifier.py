@@ -107,7 +107,7 @@ class Classifier(nn.Module, ABC):
             return [features]
         with recording(layers, lambda layer, inputs, output: inputs[0]) as calls:
             self.forward_head(features)  # a subclass has changed the head, and not overridden this method
-        return [torch.stack(calls[layer]).mean(0) for layer in layers]
+        return [torch.stack(calls[layer], 1).flatten(1, -2).mean(1) for layer in layers]
 
     def losses(
         self, forward: Forward, images: Tensor, labels: Tensor, criterion: Criterion, *, iteration: int = 0

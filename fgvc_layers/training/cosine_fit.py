@@ -2,7 +2,7 @@
 
 Whiten the features by their covariance within classes, and score each class by the cosine to its
 mean. Without the division by the photo's own norm, which changes no ranking, that is a linear
-layer. With it, the best cosine says how like any class a photo is.
+layer. The cosine itself helps to tell photos that are of no class.
 """
 
 from collections.abc import Iterator, Sequence
@@ -88,28 +88,32 @@ class CrossValidated:
         if self._folds:
             step = 1 + len(labels) * classes // ELEMENTS_AT_ONCE
             parts = [_logits(fits, [x[held[::step]] for x in features]) for held, fits in self._folds]
-            # A fold has fewer photos than the whole, and so needs a lower scale.
-            fewer = (1 - 1 / min(max(shots, 2), _FOLDS)) ** _GROWTH
+            # A fold has fewer photos than the whole, and so needs a lower scale, which matters for few.
+            fewer = (1 - 1 / max(shots, 2)) ** _GROWTH
             logits = torch.cat(parts, dim=1) * self.scales[:, None, None] * fewer
             targets = labels[torch.cat([held[::step] for held, _ in self._folds])]
             self.scales *= calibrate(logits if weigh else logits.sum(0)[None], targets, balance, self.prior)
 
     def judge(self, fits: list[CosineFit], inputs: list[Tensor]) -> tuple[Tensor, Tensor]:
-        """The calibrated logits, and the best cosines."""
+        """The calibrated logits, and each photo's `likeness`."""
         logits = torch.einsum("h,hnc->nc", self.scales, _logits(fits, inputs)) + self.prior
-        return logits, best_cosine(fits, self.scales, inputs)
+        return logits, likeness(fits, self.scales, inputs)
 
     def out_of_fold(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """Batches of (rows, logits, best cosines), each from the fits that never saw those rows."""
+        """Batches of (rows, logits, likenesses), each from the fits that never saw those rows."""
         for held, fits in self._folds:
             for rows in held.split(max(ELEMENTS_AT_ONCE // len(self.prior), 1)):
                 yield rows, *self.judge(fits, [x[rows] for x in self.features])
 
 
-def best_cosine(fits: Sequence[CosineFit], scales: Tensor, inputs: Sequence[Tensor]) -> Tensor:
-    """Each photo's whitened cosine to the nearest class mean, with the fits weighed by their `scales`."""
+def likeness(fits: Sequence[CosineFit], scales: Tensor, inputs: Sequence[Tensor]) -> Tensor:
+    """Each photo's best whitened cosine over its squared distance from the centre, by the weighed fits.
+
+    Look-alikes have a low cosine, and other subjects lie far out.
+    """
     norms = torch.stack([fit.whitened_norms(x) for fit, x in zip(fits, inputs, strict=True)])
-    return torch.einsum("h,hnc->nc", scales, _logits(fits, inputs)).amax(1) / (scales @ norms)
+    shares = scales / scales.sum()
+    return torch.einsum("h,hnc->nc", shares, _logits(fits, inputs)).amax(1) / (shares @ norms) ** 3
 
 
 def _logits(fits: Sequence[CosineFit], inputs: Sequence[Tensor]) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 from fgvc_layers.layers.checks import check_count
 from fgvc_layers.models import Classifier
 from fgvc_layers.models.saving import matches_weights
-from fgvc_layers.training.cosine_fit import CosineFit, best_cosine
+from fgvc_layers.training.cosine_fit import CosineFit, likeness
 from fgvc_layers.workflow.data.files import Photo, StrPath, find_photos
 from fgvc_layers.workflow.data.tables import write_table
 from fgvc_layers.workflow.inference import FeatureReader, ModelOrFolder, class_names, open_model
@@ -82,7 +82,7 @@ def predict_each(
 
 
 def _is_unknown(model: Classifier, features: Tensor) -> list[Any]:
-    """Whether each photo's best whitened cosine is below that of nearly all photos of known classes."""
+    """Whether each photo's `likeness` is below that of nearly all photos of known classes."""
     check, inputs = model.unknown_check, [x.detach().float().cpu() for x in model.classifier_inputs(features)]
     fits = [CosineFit(*(check[f"{name}/{i}"] for name in CosineFit._fields)) for i in range(len(inputs))]
-    return (best_cosine(fits, check["scales"], inputs) < check["threshold"]).tolist()
+    return (likeness(fits, check["scales"], inputs) < check["threshold"]).tolist()

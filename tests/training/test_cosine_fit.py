@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from fgvc_layers.training import cosine_fit
-from fgvc_layers.training.cosine_fit import CrossValidated, best_cosine, calibrate, fit_cosine
+from fgvc_layers.training.cosine_fit import CrossValidated, calibrate, fit_cosine, likeness
 
 
 def draw(means, counts, mixing=None):
@@ -51,7 +51,17 @@ def test_is_the_whitened_cosine_to_the_class_means(width, at_once, monkeypatch):
 
     cosines = fitted.logits(fresh) / fitted.whitened_norms(fresh)[:, None]
     torch.testing.assert_close(cosines, expected.float(), rtol=0, atol=1e-4)
-    torch.testing.assert_close(best_cosine([fitted], torch.tensor([3.0]), [fresh]), cosines.amax(1))
+    squares = ((fresh - means.mean(0)) @ whiten).square().sum(1) * ridge
+    found = likeness([fitted], torch.tensor([3.0]), [fresh])
+    torch.testing.assert_close(found, (expected.amax(1) / squares).float(), rtol=2e-3, atol=1e-7)
+
+
+def test_a_far_photo_is_unlike_every_class_even_in_the_direction_of_one():
+    means = torch.randn(3, 40)
+    x, labels = draw(means, 20)
+    fitted, scale = fit_cosine(x, labels, torch.arange(len(x)), 3, centred=True), torch.ones(1)
+    far = fitted.centre + 5 * (means - fitted.centre)
+    assert likeness([fitted], scale, [far]).max() < likeness([fitted], scale, [draw(means, 50)[0]]).min()
 
 
 @pytest.mark.parametrize(

@@ -129,10 +129,7 @@ def register_as_mine(kind):
         register(mine)
 
 
-ON_TOKENS = pytest.mark.xfail(raises=RuntimeError, reason="classifier_inputs does not average over tokens")
-
-
-@pytest.mark.parametrize("kind", [OneHead, TwoHeads, pytest.param(SharedHead, marks=ON_TOKENS)])
+@pytest.mark.parametrize("kind", [OneHead, TwoHeads, SharedHead])
 def test_a_users_model_is_fitted_tuned_and_grown(kind, few, tmp_path):
     register_as_mine(kind)
     metrics = train(few, tmp_path / "run", method="mine", epochs=1, **tiny.settings("mine"))
