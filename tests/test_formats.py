@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import timm
 import torch
-from PIL import ImageOps
+from PIL import Image, ImageOps
 
 from fgvc_layers import load
 from fgvc_layers.models.saving import read_tensors, write_tensors
@@ -17,6 +17,7 @@ from tests import tiny
 FORMATS = Path(__file__).parent / "formats"
 PHOTOS = FORMATS / "1" / "photos"
 IMAGES = torch.arange(3 * 32 * 32.0).sin().view(1, 3, 32, 32)
+SAVED = sorted(path.parent.relative_to(FORMATS).as_posix() for path in FORMATS.glob("*/*/config.json"))
 RUN = {
     "method": "pmg",
     "backbone": "test_resnet",
@@ -29,9 +30,7 @@ RUN = {
 }
 
 
-@pytest.mark.parametrize(
-    "name", ["1/plain", "1/transifc", "1/pmg-run", "2/plain", "2/transifc", "2/focus-run"]
-)
+@pytest.mark.parametrize("name", SAVED)
 def test_a_saved_model_gives_the_logits_that_it_gave(name):
     folder = FORMATS / name
     expected = json.loads((folder.parent / "logits.json").read_text())[folder.name]
@@ -100,3 +99,28 @@ def test_resuming_a_finished_format_2_run_loses_nothing(kept_epoch, tmp_path):
     for _ in range(2):
         assert train(PHOTOS, run, resume=True)[-1]["epoch"] == kept_epoch
         torch.testing.assert_close(load(run).state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["transifc", "plain-run", "focus-run"])
+def test_a_format_3_model_marks_the_photos_unknown_that_it_did(name):
+    blank = [Image.new("RGB", (32, 32), colour) for colour in ("white", "black", "yellow")]
+    found = predict(FORMATS / "3" / name, [*sorted(PHOTOS.glob("*/0.png")), *blank], precision="no")
+    assert [one.unknown for one in found] == json.loads((FORMATS / "3" / "unknown.json").read_text())[name]
+
+
+@pytest.mark.parametrize("name", ["plain-run", "focus-run"])  # finished, and half finished
+def test_a_format_3_run_resumes(name, tmp_path):
+    run = shutil.copytree(FORMATS / "3" / name, tmp_path / "run")
+    before = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    metrics = train(PHOTOS, run, resume=True)
+    assert (metrics[: len(before)], metrics[1]["epoch"]) == (before, 2)
+    assert None not in {one.unknown for one in predict(run, PHOTOS)}
+    assert not (run / "checkpoint.safetensors").exists()
+
+
+def test_a_format_3_run_grows_from_its_stored_features(tmp_path):
+    data = tiny.write_photos(tmp_path / "data", 5, {"yellow": (215, 215, 40)})
+    train(data, tmp_path / "run", init=FORMATS / "3" / "plain-run", precision="no")
+    found = predict(tmp_path / "run", [PHOTOS, data], precision="no")
+    assert [one.label for one in found] == [one.path.parent.name for one in found]
+    assert None not in {one.unknown for one in found}
