@@ -90,7 +90,7 @@ class FrozenFit:
             is_tuned: The backbone has trained on the photos, so they look more typical than new ones.
         """
         cv, photos, names = self.cv, self.train + val, self.names
-        earlier, self.model.unknown_check, targets = self.model.unknown_check, {}, photos.targets(names)
+        targets, self.model.unknown_check = photos.targets(names), {}
         guesses, is_judged = targets.clone(), torch.zeros(len(photos), dtype=torch.bool)
         chances, losses, scores = torch.zeros(3, len(photos), dtype=torch.float64)
         for rows, logits, best in self._judged(val, len(self.train)):
@@ -99,11 +99,8 @@ class FrozenFit:
             scores[rows], is_judged[rows] = best.double(), True
         if not is_judged.any() or self.is_kept.any():  # one photo a class, or classes that the fit never saw
             return 0.0, []
-        by_held_out = is_tuned and len(val) >= _ENOUGH_HELD_OUT
-        scores = scores[-len(val) :] if by_held_out else scores[is_judged]
+        scores = scores[-len(val) :] if is_tuned and len(val) >= _ENOUGH_HELD_OUT else scores[is_judged]
         threshold = scores.kthvalue(max(int(_FALSE_ALARMS * (len(scores) + 1)), 1)).values.float()
-        if is_tuned and not by_held_out:  # that is too strict, so keep any lower one from before the tuning
-            threshold = threshold.minimum(earlier.get("threshold", threshold))
         check = {f"{name}/{i}": x for i, fit in enumerate(cv.fits) for name, x in fit._asdict().items()}
         check.update(scales=cv.scales, threshold=threshold, signature=signature(self.model))
         self.model.unknown_check = check

@@ -100,7 +100,7 @@ class Stages:
             return self._finish([*lines, self.first])
 
         if model.classifiers():  # the features have changed, and `unknown` and `--init` need them afresh
-            val, model.unknown_check = take_val() if val is None else val, folder.read(UNKNOWN_FILE)[0]
+            val = take_val() if val is None else val
             train = self.machine.feature_taker(model, self.train, "taking features")()
             self._review(FrozenFit(model, train, recipe.balance), val, is_tuned=True)
             folder.write_fit(model, train, val, is_tuned=True)
