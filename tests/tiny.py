@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import timm
+import torch
 from PIL import Image
 
 from fgvc_layers import load, save
@@ -40,6 +41,15 @@ def build(method, backbone="resnet", num_classes=5, img_size=64, **options):
     return REGISTERED[method].factory(
         num_classes=num_classes, **settings(method, backbone, img_size) | options
     )
+
+
+def pretrained_vit(folder):
+    """Settings for a ViT with saved weights, whose blocks are far from the identity."""
+    name, args = BACKBONES["vit"]
+    torch.manual_seed(0)
+    net = timm.create_model(name, img_size=56, init_values=0.5, **args)
+    timm.models.save_for_hf(net, folder, model_args=args, safe_serialization=True)
+    return {"backbone": f"local-dir:{folder}", "img_size": 56}
 
 
 def edit_saved_args(folder, edit):

@@ -14,6 +14,7 @@ from fgvc_layers.layers.checks import check_count, check_pair, check_tensor
 from fgvc_layers.models.hooked_stages import HookedStages, output_as_map
 from fgvc_layers.models.probe import blank_image, evaluating, first_tensor
 from fgvc_layers.models.timm_stages import TimmStages, create_network
+from fgvc_layers.models.top_blocks import TopBlocks, count_top_blocks
 
 # A saved model's `backbone` starts with this where the user supplied the network.
 USER_MODULE = "module:"
@@ -39,6 +40,7 @@ class Backbone(nn.Module):
         taps: One `nn.Identity` for each stage, through which its map passes.
         channels, sizes: Each stage's channel count, and its (H, W) at `img_size`.
         num_features: The width of `pool`'s result, with `pooled`.
+        widths: How much of that each classifier reads: the network's own feature, then any that is joined.
         args: The arguments above as resolved, which build it again without a download.
 
     >>> Backbone("resnet18", pretrained_backbone=False, img_size=64, num_stages=2).sizes
@@ -46,6 +48,7 @@ class Backbone(nn.Module):
     """
 
     fixed: set[str]  # the keywords that the caller passed, so that `register` can tell the hard-coded ones
+    top_blocks: TopBlocks | None = None
 
     @torch.inference_mode(False)  # finding the stages needs an autograd graph
     def __init__(
@@ -91,6 +94,7 @@ class Backbone(nn.Module):
         self.stages: list[Any] = self.adapter.stages
         self.channels = [shape[0] for shape in self.adapter.shapes]
         self.sizes = [(shape[1], shape[2]) for shape in self.adapter.shapes]
+        self.widths = [self.num_features]
         self.taps = nn.ModuleList(nn.Identity() for _ in self.stages)
         self.args.update(stages=self.stages, pretrained_backbone=False)
         timm_args = self.args.get("backbone_args", {})
@@ -107,6 +111,15 @@ class Backbone(nn.Module):
         if by_name or not hasattr(self.net, "forward_intermediates"):
             return HookedStages(self.net, image, stages)
         return TimmStages(self.net, image, stages, count, prune=not self.pooled and not self.is_user_supplied)
+
+    def join_top_blocks(self, count: int | str) -> None:
+        """Lengthen the pooled feature by HSFA's averages of a ViT's last `count` blocks."""
+        can_join = self.pooled and isinstance(self.adapter, TimmStages)
+        self.args["hsfa_blocks"] = count = count_top_blocks(self.net if can_join else None, count)
+        if count:
+            self.top_blocks = TopBlocks(self.net, count)
+            self.num_features += count * self.channels[-1]
+            self.widths.append(self.num_features)
 
     @property
     def is_user_supplied(self) -> bool:
@@ -134,12 +147,17 @@ class Backbone(nn.Module):
 
     def pool(self, images: Tensor) -> Tensor:
         """The feature (B, num_features) that the network's own classifier reads."""
+        if self.top_blocks:
+            return self.pool_with_maps(images, -1)[0]
         return self.adapter.pool(self.net, self._prepare(images, pooled=True))
 
     def pool_with_maps(self, images: Tensor, stage: int | None = None) -> tuple[Tensor, list[Tensor]]:
         """The results of `pool` and of `forward`, from one pass."""
-        wanted = self._wanted(stage)
-        pooled, maps = self.adapter.pool_with_maps(self.net, self._prepare(images, pooled=True), wanted)
+        wanted, images = self._wanted(stage), self._prepare(images, pooled=True)
+        if self.top_blocks:
+            pooled, maps = self.top_blocks.pool_with_maps(self.net, images, [self.stages[i] for i in wanted])
+        else:
+            pooled, maps = self.adapter.pool_with_maps(self.net, images, wanted)
         return pooled, self._tapped(maps, wanted)
 
     def _wanted(self, stage: int | None) -> list[int]:

@@ -95,9 +95,11 @@ class Classifier(nn.Module, ABC):
         """Put new layers in the place of `get_classifier`'s."""
         self.fc = self.new_linear(self.num_features, num_classes)
 
-    def new_linear(self, in_features: int, num_classes: int) -> nn.Module:
+    def new_linear(self, in_features: int | list[int], num_classes: int) -> nn.Module:
         """A classifier with this model's device, dtype and mode; for no classes, the identity."""
-        layer = nn.Linear(in_features, num_classes) if num_classes else nn.Identity()
+        widths = in_features if isinstance(in_features, list) else [in_features]
+        layers = [nn.Linear(width, num_classes) for width in widths] if num_classes else [nn.Identity()]
+        layer = _NestedLinear(layers) if len(layers) > 1 else layers[0]
         return layer.to(next(self.backbone.parameters())).train(self.training)
 
     def classifier_inputs(self, features: Tensor) -> list[Tensor]:
@@ -197,6 +199,13 @@ class Classifier(nn.Module, ABC):
             is_new = not name.startswith(NET_PREFIX) or name.endswith(ADDED_POSITION)
             groups[is_new]["params"].append(parameter)
         return groups
+
+
+class _NestedLinear(nn.ModuleList):
+    """Sums linear layers that read ever more of the features. The frozen fit weighs them."""
+
+    def forward(self, features: Tensor) -> Any:
+        return sum(layer(features[:, : layer.in_features]) for layer in self)
 
 
 def unwrap(model: nn.Module) -> Classifier:

@@ -44,11 +44,8 @@ class Focus(Classifier):
         first, second = self.named_logits(self.drop(features)).values()
         return first + second
 
-    def classifier_inputs(self, features: Tensor) -> list[Tensor]:
-        return list(features.split(self.backbone.num_features, dim=1))
-
     def named_logits(self, features: Tensor) -> dict[str, Tensor]:
-        parts = self.classifier_inputs(features)
+        parts = features.split(self.backbone.num_features, dim=1)
         return {name: head(part) for name, head, part in zip(_LOOKS, self.heads, parts, strict=True)}
 
     def overlays(self, images: Tensor) -> dict[str, Tensor]:
@@ -59,26 +56,28 @@ class Focus(Classifier):
         return self.heads
 
     def replace_classifier(self, num_classes: int) -> None:
-        self.heads = nn.ModuleList(self.new_linear(self.backbone.num_features, num_classes) for _ in _LOOKS)
+        self.heads = nn.ModuleList(self.new_linear(self.backbone.widths, num_classes) for _ in _LOOKS)
 
 
-@register(recipes={"default": {"img_size": 448}})
+@register(recipes={"default": {"img_size": 448, "hsfa_blocks": "auto"}})
 def focus(
     backbone: str | nn.Module = "vit_small_patch14_reg4_dinov2.lvd142m",
     num_classes: int = 1000,
     *,
     img_size: int | Sequence[int] = 448,
+    hsfa_blocks: int | str = 0,
     drop_rate: float = 0.0,
     **backbone_options: Any,
 ) -> Focus:
     """Build a model that runs the backbone on the image at half its side, then on a crop of its subject.
 
     The crop is cut from the full image, so a small subject is seen in full detail for less than half
-    the arithmetic of one pass at `img_size`. `backbone_options` are those of `Backbone`.
+    the arithmetic of one pass at `img_size`. The other arguments are as for `plain`.
 
     >>> focus("resnet18", 10, pretrained_backbone=False, img_size=128)(torch.randn(2, 3, 128, 128)).shape
     torch.Size([2, 10])
     """
     size = check_pair("img_size", img_size)
     adapter = Backbone(backbone, img_size=[side // 2 for side in size], pooled=True, **backbone_options)
+    adapter.join_top_blocks(hsfa_blocks)
     return Focus(adapter, num_classes, size, drop_rate)

@@ -27,6 +27,8 @@ _POOLS: dict[str, Callable[[int], nn.Module]] = {
 class Plain(Classifier):
     """A network, one pooling and a linear classifier. Build it with `plain`."""
 
+    sums_classifiers = True
+
     def __init__(self, backbone: Backbone, num_classes: int, pool: Any, drop_rate: float) -> None:
         width = backbone.num_features or getattr(pool, "out_features", backbone.channels[-1])
         super().__init__(backbone, num_classes, width, drop_rate=drop_rate)
@@ -37,20 +39,27 @@ class Plain(Classifier):
             return self.backbone.pool(images)
         return self.pool(as_tokens(self.backbone(images)[-1]))
 
+    def replace_classifier(self, num_classes: int) -> None:
+        self.fc = self.new_linear(
+            self.backbone.widths if self.backbone.pooled else self.num_features, num_classes
+        )
 
-@register
+
+@register(recipes={"default": {"hsfa_blocks": "auto"}})
 def plain(
     backbone: str | nn.Module = "resnet50.tv_in1k",
     num_classes: int = 1000,
     *,
     pool: str = "auto",
+    hsfa_blocks: int | str = 0,
     drop_rate: float = 0.0,
     **backbone_options: Any,
 ) -> Plain:
     """Build the bare backbone behind the same interface as the other models.
 
     `pool="auto"` is the backbone's own pooling. "gem", "covariance", "bilinear" and "attention" (timm's
-    `AttentionPoolLatent`) pool its last stage. `backbone_options` are those of `Backbone`.
+    `AttentionPoolLatent`) pool its last stage. `hsfa_blocks` also reads that many of a ViT's last blocks,
+    or four for "auto". `backbone_options` are those of `Backbone`.
 
     >>> import torch
     >>> plain("resnet18", 10, pretrained_backbone=False, img_size=64)(torch.randn(2, 3, 64, 64)).shape
@@ -58,5 +67,6 @@ def plain(
     """
     check_choice("pool", pool, ("auto", *_POOLS))
     adapter = Backbone(backbone, pooled=pool == "auto", **backbone_options)
+    adapter.join_top_blocks(hsfa_blocks)
     pooling = None if pool == "auto" else _POOLS[pool](adapter.channels[-1])
     return Plain(adapter, num_classes, pooling, drop_rate)

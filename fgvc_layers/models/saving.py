@@ -18,7 +18,7 @@ from fgvc_layers.models.classifier import Classifier, unwrap
 from fgvc_layers.models.probe import evaluating, recording
 from fgvc_layers.models.registry import ARCHITECTURE_PREFIX, METHODS, method_of, restore_config
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 CONFIG_FILE, WEIGHTS_FILE, UNKNOWN_FILE = "config.json", "model.safetensors", "unknown.safetensors"
 
 
@@ -66,15 +66,17 @@ def write_model(
 
 
 def signature(model: Classifier) -> Tensor:
-    """A few values of every weight, and the input's size and crop: what was measured holds while these do."""
+    """Each weight's first row and column, and the input's size and crop: measurements hold while these do."""
     tensors = [x for x in model.state_dict().values() if x.is_floating_point()]
     rows = [x[(slice(1),) * (x.ndim - 1)].flatten() for x in tensors]
     crop = model.pretrained_cfg["crop_pct"], model.pretrained_cfg["crop_mode"] == "squash"
-    return torch.cat([*rows, torch.tensor([*model.input_size, *crop]).to(rows[0])]).cpu()
+    columns = [x[(slice(None), *[0] * (x.ndim - 1))] for x in tensors if x.ndim > 1]
+    return torch.cat([*rows, torch.tensor([*model.input_size, *crop]).to(rows[0]), *columns]).cpu()
 
 
 def matches_weights(measured: Mapping[str, Tensor], model: Classifier) -> bool:
-    return "signature" in measured and torch.equal(now := signature(model), measured["signature"].to(now))
+    saved = measured.get("signature")  # format 3's ends before the columns
+    return saved is not None and torch.equal(now := signature(model)[: len(saved)], saved.to(now))
 
 
 def rebuild(model: Classifier, **changes: Any) -> Classifier:

@@ -17,6 +17,7 @@ from fgvc_layers.training.loss import MAPLoss
 
 # Adam moves any weight by about the learning rate, so the rate must follow the weights' typical size.
 _RATE_PER_WEIGHT_SIZE = 1.5e-3
+_TOP_BOLDNESS = 8
 # Likewise a logit moves by the rate times the number of features. These are the moves to aim for.
 _FRESH_HEAD_STEP, _FITTED_HEAD_STEP, _MAX_HEAD_RATE = 1.5, 0.25, 3e-3
 _DECAY_STEPS = 12  # a ViT-B's depth, for which layer decays are usually quoted
@@ -49,6 +50,7 @@ class Recipe:
     freeze_norms: bool | str = False
     balance: bool = False
     flip: bool = True
+    tune: str = "all"
     loss_options: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -57,6 +59,7 @@ class Recipe:
         check_choice("optimizer", self.optimizer, ("sgd", "adamw"))
         check_choice("loss", self.loss, ("cross_entropy", "map"))
         check_choice("crop_mode", self.crop_mode, ("center", "squash"))
+        check_choice("tune", self.tune, ("auto", "top", "all"))
         check_choice("freeze_norms", self.freeze_norms, ("auto", True, False))
         for name in ("trivial_augment", "frozen_fit", "balance", "flip"):
             check_choice(name, getattr(self, name), (True, False))
@@ -73,9 +76,13 @@ class Recipe:
 
     def resolved_for(self, model: Classifier) -> "Recipe":
         """This recipe with a value for each "auto". SGD takes the rates of PMG's paper."""
-        values: dict[str, Any] = {}
+        can_cache = self.frozen_fit and model.backbone.args.get("hsfa_blocks", 0) > 1
+        if self.tune == "top" and not can_cache:
+            raise ValueError("tune='top' needs frozen_fit, and a ViT with hsfa_blocks above 1; use 'all'")
+        values: dict[str, Any] = {"tune": "top" if can_cache and self.tune != "all" else "all"}
         if self.backbone_lr == "auto":
-            values["backbone_lr"] = 2e-4 if self.optimizer == "sgd" else _backbone_rate(model)
+            boldness = _TOP_BOLDNESS if values["tune"] == "top" else 1
+            values["backbone_lr"] = 2e-4 if self.optimizer == "sgd" else _backbone_rate(model, boldness)
         if self.head_lr == "auto":
             rate = (_FITTED_HEAD_STEP if self.frozen_fit else _FRESH_HEAD_STEP) / model.num_features
             values["head_lr"] = 2e-3 if self.optimizer == "sgd" else min(float(f"{rate:.1g}"), _MAX_HEAD_RATE)
@@ -116,10 +123,10 @@ class Recipe:
         return (1 + math.cos(math.pi * (step - warmup_steps) / (total_steps - warmup_steps))) / 2
 
 
-def _backbone_rate(model: Classifier) -> float:
+def _backbone_rate(model: Classifier, boldness: float) -> float:
     weights = (p.detach().float() for p in model.parameter_groups(0, 0)[0]["params"] if p.ndim > 1)
     size = torch.stack([weight.square().mean() for weight in weights]).median().sqrt().item()
-    return float(f"{_RATE_PER_WEIGHT_SIZE * size:.2g}")
+    return float(f"{_RATE_PER_WEIGHT_SIZE * boldness * size:.2g}")
 
 
 def _decayed(group: dict[str, Any], model: Classifier, decay: float) -> list[dict[str, Any]]:
@@ -163,6 +170,7 @@ DEFAULT_SETTINGS = {
     "layer_decay": 0.8,
     "freeze_norms": "auto",
     "balance": True,
+    "tune": "auto",
 }
 
 

@@ -67,10 +67,10 @@ class FeatureReader:
     def __post_init__(self) -> None:
         device = next(self.model.parameters()).device
         usual = _CPU_BATCH if device.type == "cpu" else _GPU_BATCH
-        size = usual if self.batch_size is None else self.batch_size
-        self._loader = make_loader(Photos(self.model, self.photos), size, device, self.workers)
-        self._dtype = prediction_dtype(self.precision, device)
-        self._step = PredictStep(_Features(self.model), compile=self.compile, autocast_dtype=self._dtype)
+        self.size = usual if self.batch_size is None else self.batch_size
+        self._loader = make_loader(Photos(self.model, self.photos), self.size, device, self.workers)
+        self.dtype = prediction_dtype(self.precision, device)
+        self._step = PredictStep(_Features(self.model), compile=self.compile, autocast_dtype=self.dtype)
 
     def __iter__(self) -> Iterator[tuple[list[int], Tensor]]:
         loader, normalise, start, skipped = self._loader, Normalise(self.model), 0, 0
@@ -84,7 +84,7 @@ class FeatureReader:
                 if read := [row for row, error in enumerate(errors) if not error]:
                     features = self._step(normalise(images))[read].to(normalise.dtype)
                     if not features.isfinite().all():
-                        raise FloatingPointError(f"the features are non-finite {_FAULTS[self._dtype]}")
+                        raise FloatingPointError(f"the features are non-finite {_FAULTS[self.dtype]}")
                     yield [start + row for row in read], features
                 start += len(errors)
 

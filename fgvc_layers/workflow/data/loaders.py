@@ -142,7 +142,7 @@ def derive_seed(*parts: object) -> int:
 
 
 def make_loader(
-    photos: Photos, batch_size: int, device: torch.device, workers: int | None = None, **options: Any
+    photos: Any, batch_size: int, device: torch.device, workers: int | None = None, **options: Any
 ) -> DataLoader:
     check_count("batch_size", batch_size)
     if workers is None:

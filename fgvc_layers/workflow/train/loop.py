@@ -21,6 +21,7 @@ from fgvc_layers.workflow.data.fingerprints import Fingerprints
 from fgvc_layers.workflow.inference import FeatureReader, class_names
 from fgvc_layers.workflow.precision import AUTOCAST_DTYPES
 from fgvc_layers.workflow.progress import progress
+from fgvc_layers.workflow.train.token_cache import HalfOfTheTokens, TokenCache
 
 _STEPS_BETWEEN_READS = 10  # reading the loss makes the host wait for the device
 
@@ -35,17 +36,22 @@ class Machine:
     grad_checkpointing: bool
     workers: int | None
 
-    def feature_taker(self, model: Classifier, photos: Fingerprints, label: str) -> Callable[[], Any]:
+    def reader(self, model: Classifier, photos: Fingerprints, label: str) -> FeatureReader:
+        """It does not compile, which would cost more than the pass does."""
+        return FeatureReader(model, photos.paths.tolist(), self.precision, workers=self.workers, label=label)
+
+    def feature_taker(
+        self, model: Classifier, photos: Fingerprints, label: str, cache: TokenCache | None = None
+    ) -> Callable[[], Any]:
         """A function that gives `photos` the model's current features. Each process takes its share."""
         size = math.ceil(len(photos) / self.state.num_processes)
-        share = photos.paths[self.state.process_index * size :][:size].tolist()
-        reader = FeatureReader(model, share, self.precision, None, self.compile, None, self.workers, label)
+        share = photos[self.state.process_index * size :][:size]
+        reader = self.reader(model, share, label)
 
         def take() -> Fingerprints:
             features = torch.empty(len(share), model.num_features)
-            with torch.compiler.set_stance("force_eager"):  # compiling would cost more than the pass does
-                for rows, batch in reader:
-                    features[rows] = batch.float().cpu()
+            for rows, batch in cache.features(share, label) if cache else reader:
+                features[rows] = batch.float().cpu()
             features = torch.cat(gather_object([features])) if self.state.num_processes > 1 else features
             return replace(photos, features=features.numpy())
 
@@ -53,10 +59,10 @@ class Machine:
 
 
 class Loop:
-    """Trains `model`, which is on the machine's device."""
+    """Trains `model`, which is on the machine's device; with a `cache`, only its top blocks and heads."""
 
     def __init__(
-        self, model: Classifier, train: Fingerprints, recipe: Recipe, seed: int, machine: Machine
+        self, model: Classifier, train: Fingerprints, recipe: Recipe, seed: int, machine: Machine, cache: Any
     ) -> None:
         self.model, self.recipe, self.seed, self.processes = model, recipe, seed, machine.state
         device, count = machine.state.device, machine.state.num_processes
@@ -69,13 +75,20 @@ class Loop:
 
         targets = train.targets(class_names(model))
         self._order = loaders.SeededShuffle(len(train), seed, machine.state.process_index, count)
-        photos = loaders.AugmentedPhotos(model, train.paths.tolist(), targets.tolist(), recipe)
+        photos: Any = loaders.AugmentedPhotos(model, train.paths.tolist(), targets.tolist(), recipe)
+        net, self._to_input, workers = cache or model, loaders.Normalise(model), machine.workers
+        if cache:
+            photos, self._to_input, workers = (
+                HalfOfTheTokens(cache, train.digests, targets.tolist()),
+                cache.to_input,
+                0,
+            )
         # A short last batch would upset BatchNorm; other photos are left over in each epoch.
         options = {"sampler": self._order, "drop_last": True}
-        self._loader = loaders.make_loader(photos, batch_size, device, machine.workers, **options)
+        self._loader = loaders.make_loader(photos, batch_size, device, workers, **options)
         # A model's heads may take turns, and its backbone may have layers that no stage needs.
         with self._frozen_backbone():
-            self.wrapped = DistributedDataParallel(model, find_unused_parameters=True) if count > 1 else model
+            self.wrapped = DistributedDataParallel(net, find_unused_parameters=True) if count > 1 else net
         self.optimizer = recipe.make_optimizer(model)
         self._peak_rates = [group["lr"] for group in self.optimizer.param_groups]
         self.train_step = TrainStep(
@@ -99,7 +112,7 @@ class Loop:
             norm.training = False
         self._order.current_epoch, steps = epoch, len(self._loader)
         torch.manual_seed(loaders.derive_seed(self.seed, epoch, self.processes.process_index))
-        self.train_step.iteration, normalise = (epoch - 1) * steps, loaders.Normalise(self.model)
+        self.train_step.iteration = (epoch - 1) * steps
         total, mean = torch.zeros((), device=self.processes.device), math.nan
         with self._frozen_backbone():
             for done, (images, labels) in enumerate(bar := progress(self._loader, f"epoch {epoch}"), 1):
@@ -107,7 +120,7 @@ class Loop:
                 for group, peak in zip(self.optimizer.param_groups, self._peak_rates, strict=True):
                     group["lr"] = peak * factor
                 labels = labels.to(total.device, non_blocking=total.is_cuda)
-                total += self.train_step(normalise(images), labels).sum()
+                total += self.train_step(self._to_input(images), labels).sum()
                 if done % _STEPS_BETWEEN_READS == 0 or done == steps:
                     mean = require_finite(reduce(total, "mean").item() / done, f"loss of epoch {epoch}")
                     bar.set_postfix(loss=f"{mean:.3f}", refresh=False)

@@ -25,8 +25,10 @@ from fgvc_layers.workflow.train.folder import Metrics, RunFolder, photos_trained
 from fgvc_layers.workflow.train.frozen_fit import learn_statistics
 from fgvc_layers.workflow.train.growing import inherit, set_classes
 from fgvc_layers.workflow.train.loop import Machine
-from fgvc_layers.workflow.train.settings import Settings
+from fgvc_layers.workflow.train.second_look import second_look_pays
+from fgvc_layers.workflow.train.settings import ONE_LOOK, Settings
 from fgvc_layers.workflow.train.stages import Stages
+from fgvc_layers.workflow.train.token_cache import TokenCache
 
 _log = logging.getLogger(__name__)
 
@@ -60,7 +62,7 @@ def train(
     Args:
         out: By default a new folder under `runs`.
         method, backbone, img_size: A registered method's name, and its factory's arguments. The
-            defaults suit a laptop; a named recipe has its own method, and that factory's defaults.
+            defaults suit a laptop: `focus` for small subjects, else `plain`. A named recipe has its own.
         model: A built model to train, in place, instead.
         init: A saved model to go on from. It keeps the classes that the data lack, unless told to `forget`.
         columns: The table's own names for "path", "label", "group" and "split".
@@ -101,7 +103,12 @@ def train(
     net, plan = chosen.build(len(dataset.classes), seed)
     if model is not None and net is not start:
         raise ValueError(f"a built model has its arguments already, got {chosen.model_args}; leave them out")
-    net.pretrained_cfg.update(crop_pct=plan.crop_pct, crop_mode=plan.crop_mode)
+    source = folder.path if resuming else start.folder if start else None
+    earlier = folder.on_main(photos_trained_on, source)
+    photos, in_train = check_photos(given_train + given_val, earlier), len(given_train)
+    if chosen.is_open and not folder.on_main(second_look_pays, net.to(state.device), photos[:in_train]):
+        chosen = Settings(ONE_LOOK, recipe, settings, start, recorded)
+        net, plan = chosen.build(len(dataset.classes), seed)
     net.to(state.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     if model is None:
         choose_attention(net, AUTOCAST_DTYPES[precision])
@@ -110,9 +117,6 @@ def train(
     name, (_, height, width) = net.factory_args["backbone"], net.input_size
     _log.info(f"{chosen.method} on {name} at {height} x {width} px, on {state.device}, into {out}")
 
-    source = folder.path if resuming else start.folder if start else None
-    earlier = folder.on_main(photos_trained_on, source)
-    photos, in_train = check_photos(given_train + given_val, earlier), len(given_train)
     inherited = inherit(net, None if resuming else source, photos[:in_train], forget or resuming)
     if len(classes := recorded.get("classes", inherited.classes)) < 2:
         raise ValueError(f"training needs two classes or more, and the data has only {classes[0]!r}")
@@ -129,7 +133,12 @@ def train(
         raise ValueError("the frozen fit needs linear classifiers with a bias; set frozen_fit=false")
     if fits_first and not lacking:  # otherwise the features must stay those that the absent classes know
         learn_statistics(net, photos[:in_train])
-    if fits_first or not (resuming or given_val):  # the hold-out finds near-duplicates by their features
+    cache = None
+    if plan.tune == "top" and plan.epochs and not lacking:
+        cache = TokenCache(machine.reader(net, photos, "taking features"), photos, folder.path)
+    if cache and not resuming:
+        photos = cache.fill()
+    elif fits_first or not (resuming or given_val):  # the hold-out finds near-duplicates by their features
         photos = machine.feature_taker(net, photos, "taking features")()
     sides = split_photos(photos, in_train, earlier, inherited.train, seed, resuming, dataset.is_published)
     digest = digest_of([list(zip(side.digests, side.labels, strict=True)) for side in sides])
@@ -139,11 +148,13 @@ def train(
     try:
         folder.on_main(folder.claim, record, earlier[~earlier.among(sides[0])] + sides[0], resuming)
         _log.info(f"{len(sides[0])} photos to train on, {len(sides[1])} held out")
-        stages = Stages(net, *sides, plan, machine, folder, doubts_val=not given_val)
+        stages = Stages(net, *sides, plan, machine, folder, cache, doubts_val=not given_val)
         if fits_first:
             stages.fit_frozen(inherited)
         lines = stages.fine_tune(seed, resuming)
     finally:
         folder.lock.release()
+        if cache:
+            cache.file.close()
     net.folder = folder.path.resolve()
     return lines

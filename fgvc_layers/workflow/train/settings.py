@@ -15,11 +15,12 @@ from fgvc_layers.training import Recipe, TrainStep
 from fgvc_layers.training.recipes import DEFAULT_SETTINGS, RECIPE_FIELDS, loss_option_names, recipe_from
 from fgvc_layers.workflow.data.loaders import derive_seed
 
-# The most accurate model that a laptop trains in minutes; docs/accuracy.md has the figures.
-_DEFAULT_METHOD = "focus"
+# The most accurate models that a laptop trains in minutes; docs/accuracy.md has the figures.
+TWO_LOOKS, ONE_LOOK = "focus", "plain"
 _DEFAULT_MODEL = {"backbone": "vit_small_patch14_reg4_dinov2.lvd142m", "img_size": 224, "drop_path_rate": 0.0}
 # What a run records beside its recipe and its factory's arguments.
 _FACTS = frozenset({"method", "seed", "precision", "processes", "classes", "photos", "stops_early"})
+_AUGMENTATIONS = ("flip", "min_crop_area", "trivial_augment")
 
 Values = dict[str, Any]
 
@@ -50,13 +51,16 @@ class Settings:
         fixed = recorded["method"] if recorded else method_of(start) if start else None
         if fixed and method not in (None, fixed):
             raise ValueError(f"the run's method was {fixed!r}, now {method!r}; leave it out, or start afresh")
-        self.method = fixed or method or owners.get(recipe, _DEFAULT_METHOD)
+        self.is_open = not (fixed or method or recipe in owners)  # the photos may yet choose one look
+        self.method = fixed or method or owners.get(recipe, TWO_LOOKS)
         check_choice("method", self.method, tuple(METHODS))
         self.start, self.recorded, registered = start, recorded, METHODS[self.method]
 
         defaults = dict(registered.loss_options)
         if recipe == "default":
             defaults |= {**_DEFAULT_MODEL, **DEFAULT_SETTINGS, **registered.recipes.get("default", {})}
+            if any(map(given.get, _AUGMENTATIONS)) or not given.get("pretrained_backbone", True):
+                defaults["tune"] = "all"  # cached tokens would not serve
         else:  # another method's recipe lends only its training
             lent = {k: v for k, v in METHODS[owners[recipe]].recipes[recipe].items() if k in RECIPE_FIELDS}
             given = {**registered.recipes.get(recipe, lent), **given}
@@ -86,6 +90,7 @@ class Settings:
             names = RECIPE_FIELDS.union(signature(factory).parameters, signature(Backbone).parameters)
             known = ", ".join(sorted(names - {"num_classes", "pooled", "options", "backbone_options"}))
             raise ValueError(f"{self.method} has no setting {unknown[1]}; it has {known}") from error
+        model.pretrained_cfg.update(crop_pct=self.recipe.crop_pct, crop_mode=self.recipe.crop_mode)
         # What would otherwise fail only after the features have been taken.
         check_rebuilds(model)
         TrainStep(model, torch.optim.SGD(model.parameters()), **self.recipe.loss_options)

@@ -6,6 +6,7 @@ import shlex
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -22,6 +23,7 @@ from fgvc_layers.workflow.train.folder import CHECKPOINT_FILE, FROZEN_FIT_FILE, 
 from fgvc_layers.workflow.train.frozen_fit import FrozenFit, scale_logits
 from fgvc_layers.workflow.train.growing import Inheritance
 from fgvc_layers.workflow.train.loop import Loop, Machine, require_finite
+from fgvc_layers.workflow.train.token_cache import TokenCache
 
 _log = logging.getLogger(__name__)
 
@@ -45,6 +47,7 @@ class Stages:
     recipe: Recipe
     machine: Machine
     folder: RunFolder
+    cache: TokenCache | None
     doubts_val: bool
     first: Metrics | None = None
 
@@ -65,7 +68,7 @@ class Stages:
 
     def fine_tune(self, seed: int, resuming: bool) -> list[Metrics]:
         """Run the epochs that are left, save the model, and return the lines of its metrics."""
-        model, folder, recipe = self.model, self.folder, self.recipe
+        model, folder, recipe, cache = self.model, self.folder, self.recipe, self.cache
         tensors, facts = folder.read(CHECKPOINT_FILE)
         if resuming and not facts:  # it has finished
             self._take_weights(WEIGHTS_FILE)
@@ -74,7 +77,10 @@ class Stages:
         if self.first and not recipe.epochs and not facts:
             return self._finish([self.first])
 
-        loop = Loop(model, self.train, recipe, seed, self.machine)
+        loop = Loop(model, self.train, recipe, seed, self.machine, cache)
+        if facts and cache:  # from the weights that filled it before
+            self._take_weights(FROZEN_FIT_FILE if folder.on_main(folder.recover_frozen_fit) else WEIGHTS_FILE)
+            cache.fill()
         if facts:
             loop.restore(tensors, facts["scaler"])
             del tensors
@@ -83,10 +89,13 @@ class Stages:
             scale_logits(model, _SOFTENING if recipe.backbone_lr else 1)
             self._save_epoch(loop, lines, self.first)
         has_fallback = self.first is not None and folder.on_main(folder.recover_frozen_fit)
-        take_val, val = self.machine.feature_taker(model, self.val, "validating"), None
+        taker, val = partial(self.machine.feature_taker, model), None
+        take_val = take_last_val = taker(self.val, "validating", cache)
+        if cache and cache.looks > 1:  # tuning moves the second crop, so the saved model must see the photos
+            cache, take_last_val = None, taker(self.val, "validating")
         for epoch in range(len(lines) + 1, recipe.epochs + 1):
             began = time.perf_counter()
-            loss, val = loop.train_epoch(epoch), take_val()
+            loss, val = loop.train_epoch(epoch), take_val() if epoch < recipe.epochs else take_last_val()
             if epoch == recipe.epochs and model.classifiers():
                 scale_logits(model, _SHARPENING if self.first and recipe.backbone_lr else 1)
                 self._calibrate(val)
@@ -100,8 +109,8 @@ class Stages:
             return self._finish([*lines, self.first])
 
         if model.classifiers():  # the features have changed, and `unknown` and `--init` need them afresh
-            val = take_val() if val is None else val
-            train = self.machine.feature_taker(model, self.train, "taking features")()
+            val = take_last_val() if val is None else val
+            train = taker(self.train, "taking features", cache)()
             self._review(FrozenFit(model, train, recipe.balance), val, is_tuned=True)
             folder.write_fit(model, train, val, is_tuned=True)
         return self._finish(lines or [self.first])
