@@ -7,9 +7,14 @@ goes on where it stopped; after a change to the training, delete that file.
 """
 
 import csv
+import inspect
+import json
 import logging
 import re
+import subprocess
+import sys
 import tempfile
+import time
 from collections import defaultdict
 from itertools import product
 from pathlib import Path
@@ -20,6 +25,8 @@ import typer
 
 from benchmarks.cases import describe_machine
 from benchmarks.pages import TRIALS, Write, append_trial, publish_trials, read_trials, show_page, table
+from benchmarks.parts import PARTS, transifc_random
+from fgvc_layers import register
 from fgvc_layers.workflow import evaluate, train
 from fgvc_layers.workflow.data.datasets import open_dataset
 from fgvc_layers.workflow.data.splits import given_splits
@@ -33,6 +40,9 @@ BACKBONES = {
 }
 ROWS = {
     "no flags": {},
+    "no flags, earlier release": {},
+    "DINOv2-B": {"backbone": "vit_base_patch14_reg4_dinov2.lvd142m"},
+    "tune=all": {"tune": "all"},
     "DINOv2-S plain, 448 px": {"method": "plain", "img_size": 448},
     **{
         f"{name} {method}": {"method": method, "backbone": backbone}
@@ -46,6 +56,7 @@ ROWS = {
         for pool in ("gem", "covariance", "bilinear", "attention")
     },
     "DINOv2-S plain, balance=false": {"method": "plain", "balance": False},
+    **{f"parts: {name}": part | {"backbone": BACKBONES["ResNet-18"]} for name, part in PARTS.items()},
     "transifc_paper": {"recipe": "transifc_paper"},
     "pmg_paper": {"recipe": "pmg_paper"},
 }
@@ -70,14 +81,29 @@ def write_subset(data, classes, tail, hold_out, path):
     return ranked[-(len(kept) // 3) :]
 
 
-def run_trial(data, settings, classes=None, tail=False, hold_out=False):
+def timed_train(data, run, settings):
+    start = time.perf_counter()
+    last = train(data, run, **settings)[-1]
+    return last | {"seconds": time.perf_counter() - start}
+
+
+def timed_train_in(checkout, data, run, settings):
+    """The same, by the package in another folder."""
+    call = f"timed_train({str(Path(data).resolve())!r}, {str(run)!r}, {settings!r})"
+    imports = "import json, time\nfrom fgvc_layers.workflow import train"
+    script = f"{imports}\n{inspect.getsource(timed_train)}\nprint(json.dumps({call}))"
+    return json.loads(subprocess.check_output([sys.executable, "-c", script], cwd=checkout))
+
+
+def run_trial(data, settings, classes=None, tail=False, hold_out=False, checkout=None):
     with tempfile.TemporaryDirectory() as folder:
         run = Path(folder, "run")
         if classes or tail or hold_out:
             rarest = write_subset(data, classes, tail, hold_out, data := Path(folder, "subset.csv"))
-        last = train(data, run, **settings)[-1]
+        last = timed_train_in(checkout, data, run, settings) if checkout else timed_train(data, run, settings)
         found = {
-            "epochs": last["epoch"],
+            "epochs": json.loads((run / "run.json").read_bytes())["settings"]["epochs"],
+            "seconds": last["seconds"],
             "top1": last["val_top1"],
             "mean_per_class": last["val_mean_per_class"],
         }
@@ -101,8 +127,8 @@ def page_of(trials):
         trials, key=lambda trial: (trial["data"], [*ROWS].index(trial["row"]), trial["epochs"])
     ):
         grouped[trial["data"]][trial["row"], trial["epochs"]].append(trial)
-    columns = {"frozen": "frozen fit", "top1": "last epoch", "mean_per_class": "mean per class"}
-    columns |= {"rarest_third": "rarest third"}
+    columns = {"frozen": "frozen fit", "top1": "saved model", "mean_per_class": "mean per class"}
+    columns |= {"rarest_third": "rarest third", "seconds": "seconds"}
     for data, rows in grouped.items():
         keys = [key for key in columns if any(key in trial for found in rows.values() for trial in found)]
         body = [
@@ -116,25 +142,32 @@ def main(
     sets: Annotated[list[str] | None, typer.Argument(metavar="NAME=DATA...")] = None,
     only: Annotated[
         str, typer.Option(help="Run the rows that match this pattern.")
-    ] = "flags$|plain$|transifc$",
+    ] = "flags$|^[^:]* (plain|transifc)$",
     seeds: int = 3,
     epochs: Annotated[int | None, typer.Option(help="[default: the recipe's]")] = None,
+    img_size: Annotated[int | None, typer.Option(help="[default: the recipe's]")] = None,
+    earlier: Annotated[Path | None, typer.Option(help="A checkout, for the earlier release's row.")] = None,
     classes: Annotated[int | None, typer.Option(help="Keep only the first classes.")] = None,
     tail: Annotated[bool, typer.Option(help="Cut the training photos to a long tail.")] = False,
     hold_out: Annotated[bool, typer.Option(help="Score a hold-out of the training split, to tune.")] = False,
     results: Path = TRIALS / "accuracy.jsonl",
     write: Write = False,
 ):
+    register(transifc_random)
     logging.basicConfig(format="%(message)s")
     logging.getLogger("fgvc_layers").setLevel(logging.INFO)
     for seed, entry, row in product(range(seeds), sets or [], filter(re.compile(only).search, ROWS)):
         name, _, data = entry.partition("=")
         name += f", first {classes} classes" * bool(classes) + ", long tail" * tail + ", hold-out" * hold_out
+        name += f", {img_size} px" * bool(img_size)
+        if (is_earlier := "earlier release" in row) and not earlier:
+            raise typer.BadParameter(f"the row {row!r} needs --earlier")
         key = {"data": name, "row": row, "seed": seed, "epochs_asked": epochs}
         if not any(key.items() <= trial.items() for trial in read_trials(results)):
-            settings = ROWS[row] | {"seed": seed} | ({} if epochs is None else {"epochs": epochs})
-            found = key | run_trial(data, settings, classes, tail, hold_out) | {"machine": describe_machine()}
-            append_trial(results, found)
+            given = {"seed": seed, "epochs": epochs, "img_size": img_size}
+            settings = ROWS[row] | {option: value for option, value in given.items() if value is not None}
+            found = key | run_trial(data, settings, classes, tail, hold_out, earlier if is_earlier else None)
+            append_trial(results, found | {"machine": describe_machine()})
             print(found, flush=True)
     trials = read_trials(results)
     if write:

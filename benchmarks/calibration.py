@@ -37,10 +37,11 @@ def with_cached_features(cache):
     read = FeatureReader.__iter__
 
     def cached(reader):
-        if missing := [path for path in reader.photos if str(path) not in cache]:
+        keys = {path: f"{reader.model.pretrained_cfg['architecture']} {path}" for path in reader.photos}
+        if missing := [path for path in reader.photos if keys[path] not in cache]:
             for rows, features in read(FeatureReader(reader.model, missing, reader.precision)):
-                cache.update(zip((str(missing[row]) for row in rows), features.cpu(), strict=True))
-        features = torch.stack([cache[str(path)] for path in reader.photos])
+                cache.update(zip((keys[missing[row]] for row in rows), features.cpu(), strict=True))
+        features = torch.stack([cache[keys[path]] for path in reader.photos])
         yield list(range(len(features))), features.to(next(reader.model.parameters()))
 
     return patch.object(FeatureReader, "__iter__", cached)

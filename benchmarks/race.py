@@ -1,14 +1,15 @@
-"""Race `train` against a tuned timm loop, from a folder of JPEGs to its accuracy.
+"""Race `train` against a tuned timm loop and a linear probe, from a folder of JPEGs.
 
 python -m benchmarks.race NAME=DATA... [--write]
 
-Each trial is added to .benchmarks/race.jsonl as it ends, and the same command goes on where it stopped.
+All sides use one backbone, precision and attention. Each is scored on the test split after every epoch,
+on its own clock. A trial is added to .benchmarks/race.jsonl as it ends, and the same command goes on
+where it stopped.
 """
 
 import logging
 import tempfile
 import time
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -19,13 +20,14 @@ import typer
 from benchmarks import timm_loop
 from benchmarks.cases import HALF, describe_machine
 from benchmarks.pages import TRIALS, Write, append_trial, publish_trials, read_trials, show_page, table
-from fgvc_layers.workflow import predict, train
+from fgvc_layers.workflow import train
 from fgvc_layers.workflow.data.datasets import open_dataset
 from fgvc_layers.workflow.data.splits import given_splits
+from fgvc_layers.workflow.precision import choose_attention
 
 RATES = (3e-7, 1e-6, 3e-6, 1e-5, 3e-5, 1e-4, 3e-4)
-OURS = {"no flags": {}, "--method plain": {"method": "plain"}}
-_TUNING_SIDE, _PHOTOS_TIMED = 224, 256
+LOOP, PROBE, OURS = "timm loop", "linear probe", "train"
+_TUNING_SIDE = 224
 
 
 def numbered_splits(data):
@@ -33,17 +35,17 @@ def numbered_splits(data):
     return [[(s.path, dataset.classes.index(s.label)) for s in split] for split in given_splits(dataset)]
 
 
-def photos_a_second(classify, samples):
-    start = time.perf_counter()
-    classify(samples[:_PHOTOS_TIMED])
-    return len(samples[:_PHOTOS_TIMED]) / (time.perf_counter() - start)
+def create(classes, side, seed):
+    torch.manual_seed(seed)
+    choose_attention(model := timm_loop.create(classes, side), HALF)
+    return model
 
 
 def score_rate(data, rate):
     """The loop's top-1 on a fifth of the training split, having learned from the rest."""
     samples, _ = numbered_splits(data)
-    torch.manual_seed(0)
-    model = timm_loop.fine_tune([s for i, s in enumerate(samples) if i % 5], _TUNING_SIDE, rate, HALF)
+    model = create(1 + max(label for _, label in samples), _TUNING_SIDE, 0)
+    list(timm_loop.fine_tune(model, [s for i, s in enumerate(samples) if i % 5], _TUNING_SIDE, rate, HALF))
     return {"top1": timm_loop.top1(model, samples[::5], _TUNING_SIDE, HALF)}
 
 
@@ -58,67 +60,87 @@ def best_rate(score):
         low, high = wider
 
 
-def run_timm(data, seed, side, rate):
+def run_loop(data, seed, side, rate):
+    """Like the other runs, it gives a curve of (epoch, top-1, seconds)."""
     start, (training, test) = time.perf_counter(), numbered_splits(data)
-    torch.manual_seed(seed)
-    model = timm_loop.fine_tune(training, side, rate, HALF)
-    found = {"top1": timm_loop.top1(model, test, side, HALF), "seconds": time.perf_counter() - start}
-    speed = photos_a_second(partial(timm_loop.guesses, model, side=side, half=HALF), test)
-    return found | {"epoch": timm_loop.EPOCHS, "photos_a_second": speed}
+    model = create(1 + max(label for _, label in training), side, seed)
+    epochs = timm_loop.fine_tune(model, training, side, rate, HALF)
+    return {
+        "curve": [(n, timm_loop.top1(model, test, side, HALF), time.perf_counter() - start) for n in epochs]
+    }
 
 
-class _GoalReachedError(Exception):
-    pass
+def run_probe(data, seed, side):
+    start = time.perf_counter()
+    top1 = timm_loop.probe(create(0, side, seed), *numbered_splits(data), side, HALF)
+    return {"curve": [(0, top1, time.perf_counter() - start)]}
 
 
-def run_ours(data, seed, settings, goal):
-    """Train until a saved epoch reaches `goal`, or to the end."""
+def run_ours(data, seed, **settings):
     with tempfile.TemporaryDirectory() as folder:
-        start, found, log = time.perf_counter(), {}, logging.getLogger("fgvc_layers.workflow.train.stages")
+        start, curve, log = time.perf_counter(), {}, logging.getLogger("fgvc_layers.workflow.train.stages")
 
         def watch(_):
             """`train` logs a line once it has saved an epoch."""
             for line in read_trials(Path(folder, "metrics.jsonl"))[-1:]:
-                found.update(epoch=line["epoch"], top1=line["val_top1"], seconds=time.perf_counter() - start)
-                if line["val_top1"] >= goal:
-                    raise _GoalReachedError
+                curve.setdefault(
+                    line["epoch"], (line["epoch"], line["val_top1"], time.perf_counter() - start)
+                )
 
         log.setLevel(logging.INFO)
         log.addFilter(watch)
         try:
-            with suppress(_GoalReachedError):
-                train(data, folder, seed=seed, **settings)
+            last = train(data, folder, seed=seed, **settings)[-1]
         finally:
             log.removeFilter(watch)
             log.setLevel(logging.NOTSET)
-        speed = photos_a_second(partial(predict, folder), [path for path, _ in numbered_splits(data)[1]])
-    return found | {"photos_a_second": speed}
+        # The last point is the saved model, and all of the command's time.
+        curve[max(curve)] = (max(curve), last["val_top1"], time.perf_counter() - start)
+    return {"curve": list(curve.values())}
+
+
+def seconds_to(goal, curve):
+    return next((seconds for _, top1, seconds in curve if top1 >= goal - 1e-6), None)
+
+
+def race_cell(trial, rival):
+    """The time to the rival's last top-1, and the rival's own time to it over that."""
+    goal = rival["curve"][-1][1]
+    if (seconds := seconds_to(goal, trial["curve"])) is None:
+        return "not reached"
+    return f"{seconds:.0f} s" + f", **{seconds_to(goal, rival['curve']) / seconds:.2f}x**" * (
+        trial is not rival
+    )
 
 
 def page_of(trials):
-    header = ["trainer", "seed", "epoch", "top-1", "seconds", "vs the loop", "photos a second, predicting"]
-    for name in dict.fromkeys(trial["data"] for trial in trials):
-        own, rows = [trial for trial in trials if trial["data"] == name], []
-        loops = {(t["seed"], t["side"]): t for t in own if t["kind"] == "timm"}
-        for t in (t for t in own if t["kind"] != "tuning"):
-            loop, ratio = loops[t["seed"], t["side"]], ""
-            trainer = f"timm loop, {t['side']} px, rate {t['rate']:g}" if t is loop else t["kind"]
-            if t is not loop:
-                is_reached = t["top1"] >= loop["top1"]
-                ratio = f"**{loop['seconds'] / t['seconds']:.1f}x**" if is_reached else "not reached"
-            figures = [f"{t['top1']:.1f}", f"{t['seconds']:.0f}", ratio, f"{t['photos_a_second']:.1f}"]
-            rows.append([trainer, str(t["seed"]), str(t["epoch"]), *figures])
+    for name, machine in dict.fromkeys((trial["data"], trial["machine"]) for trial in trials):
+        own = [trial for trial in trials if (trial["data"], trial["machine"]) == (name, machine)]
+        runs, rows = {(t["kind"], t["seed"]): t for t in own if "curve" in t}, []
+        epochs = range(1 + max((t["curve"][-1][0] for t in runs.values()), default=0))
+        for (kind, seed), t in runs.items():
+            points = {epoch: f"{top1:.1f} at {seconds:.0f} s" for epoch, top1, seconds in t["curve"]}
+            title = (
+                kind + f", {t['side']} px" * (kind != OURS) + (f", rate {t['rate']:g}" if "rate" in t else "")
+            )
+            races = [
+                race_cell(t, runs[rival, seed]) if (rival, seed) in runs else "" for rival in (PROBE, LOOP)
+            ]
+            rows.append([title, str(seed), *(points.get(epoch, "") for epoch in epochs), *races])
+        header = ["trainer", "seed", *(f"epoch {n}" for n in epochs), "to the probe's", "to the loop's"]
         tuning = sorted((t["rate"], t["top1"]) for t in own if t["kind"] == "tuning")
         rates = ", ".join(f"{rate:g}: {top1:.1f}" for rate, top1 in tuning)
-        yield f"## {name}\n\n{table(header, rows)}" + f"\n\nRates, on the hold-out: {rates}." * bool(rates)
+        yield (
+            f"## {name}\n\n{machine}.\n\n{table(header, rows)}"
+            + f"\n\nRates, on the hold-out: {rates}." * bool(rates)
+        )
 
 
 def main(
     sets: Annotated[list[str] | None, typer.Argument(metavar="NAME=DATA...")] = None,
     seeds: int = 1,
-    side: Annotated[int, typer.Option(help="The timm loop's image size.")] = _TUNING_SIDE,
+    side: Annotated[int, typer.Option(help="The rivals' image size.")] = _TUNING_SIDE,
     rate: Annotated[float | None, typer.Option(help="[default: tuned on a hold-out, at 224 px]")] = None,
-    ours: Annotated[list[str] | None, typer.Option(help=f"Of {list(OURS)}. [default: the first]")] = None,
     results: Path = TRIALS / "race.jsonl",
     write: Write = False,
 ):
@@ -135,17 +157,19 @@ def main(
         )
         for seed in range(seeds):
             key = {"data": name, "seed": seed, "side": side}
-            goal = once(partial(run_timm, data, seed, side, chosen), kind="timm", rate=chosen, **key)["top1"]
-            for kind in ours or ["no flags"]:
-                once(partial(run_ours, data, seed, OURS[kind], goal), kind=kind, **key)
+            once(partial(run_probe, data, seed, side), kind=PROBE, **key)
+            once(partial(run_loop, data, seed, side, chosen), kind=LOOP, rate=chosen, **key)
+            once(partial(run_ours, data, seed), kind=OURS, **key)
 
     for entry in sets or []:
         race(*entry.split("=", 1))
     trials = read_trials(results)
     if write:
-        trials = publish_trials("race.jsonl", trials, ("data", "kind", "seed", "side", "rate"))
-    machines = " / ".join(sorted({trial["machine"] for trial in trials}))
-    note = f"{machines}. docs/performance.md has the method."
+        trials = publish_trials("race.jsonl", trials, ("data", "machine", "kind", "seed", "side", "rate"))
+    note = (
+        "Top-1 in per cent against time. The last two columns give the time to each rival's final top-1, and "
+        "how many times sooner that is than the rival. docs/performance.md has the method."
+    )
     show_page("race.md", "# From JPEGs to a good model", note, *page_of(trials), write=write)
 
 

@@ -51,7 +51,7 @@ def graphed(function):
 def our_step(model, method, form, half):
     options = next(({"schedule": name} for name in ("rotate", "joint") if name in form), {})
     optimizer = recipe_from(METHODS[method].recipes[f"{method}_paper"]).make_optimizer(tuned(model))
-    choose_attention(model, half)  # as `train` does
+    choose_attention(model.backbone.net, half)  # as `train` does
     return TrainStep(model, optimizer, compile="compiled" in form, autocast_dtype=half, **options)
 
 

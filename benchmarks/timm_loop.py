@@ -1,4 +1,4 @@
-"""What a user would write with timm alone: a fine-tuning loop, and a loop that predicts.
+"""What a user would write with timm alone: a fine-tuning loop, a linear probe, and a loop that predicts.
 
 python -m benchmarks.timm_loop SAVED_MODEL FOLDER [--bf16]    # prints each photo's class
 """
@@ -17,7 +17,10 @@ from torchvision import transforms
 BACKBONE = "vit_small_patch14_reg4_dinov2.lvd142m"
 DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 EPOCHS, BATCH, HEAD_RATE = 4, 16, 1e-3
-WORKERS = 0 if DEVICE.type == "cpu" else os.cpu_count()  # small photos take a CPU little time to decode
+PENALTIES = (1e-1, 1e-2, 1e-3, 1e-4, 1e-5)
+WORKERS = (
+    0 if DEVICE.type == "cpu" else min(os.cpu_count(), 12)
+)  # small photos take a CPU little time to decode
 
 
 class Photos(Dataset):
@@ -42,10 +45,12 @@ class Photos(Dataset):
         return self.transform(Image.open(path).convert("RGB")), label
 
 
-def fine_tune(samples, side, rate, half):
-    """AdamW with a warm-up and a cosine. `rate` is the backbone's; a new head needs a far higher one."""
-    classes = 1 + max(label for _, label in samples)
-    model = timm.create_model(BACKBONE, pretrained=True, num_classes=classes, img_size=side).to(DEVICE)
+def create(classes, side):
+    return timm.create_model(BACKBONE, pretrained=True, num_classes=classes, img_size=side).to(DEVICE)
+
+
+def fine_tune(model, samples, side, rate, half):
+    """AdamW with a warm-up and a cosine, yielding each epoch's number. `rate` is the backbone's."""
     loader = DataLoader(Photos(samples, side, augment=True), BATCH, shuffle=True, num_workers=WORKERS)
     body = [parameter for name, parameter in model.named_parameters() if not name.startswith("head.")]
     groups = [{"params": body}, {"params": model.head.parameters()}]
@@ -53,7 +58,8 @@ def fine_tune(samples, side, rate, half):
     schedule = torch.optim.lr_scheduler.OneCycleLR(
         optimizer, [rate, HEAD_RATE], EPOCHS * len(loader), pct_start=0.1, cycle_momentum=False
     )
-    for _ in range(EPOCHS):
+    for epoch in range(1, EPOCHS + 1):
+        model.train()
         for images, labels in loader:
             with torch.autocast(DEVICE.type, half, enabled=half is not None):
                 loss = F.cross_entropy(model(images.to(DEVICE)), labels.to(DEVICE))
@@ -61,20 +67,56 @@ def fine_tune(samples, side, rate, half):
             loss.backward()
             optimizer.step()
             schedule.step()
-    return model
+        yield epoch
 
 
-@torch.inference_mode()
-def guesses(model, samples, side, half, workers=WORKERS):
+@torch.no_grad()
+def outputs(model, samples, side, half, workers=WORKERS):
     model.eval()
     with torch.autocast(DEVICE.type, half, enabled=half is not None):
         loader = DataLoader(Photos(samples, side), BATCH, num_workers=workers)
-        return torch.cat([model(images.to(DEVICE)).argmax(1).cpu() for images, _ in loader])
+        return torch.cat([model(images.to(DEVICE)).float().cpu() for images, _ in loader])
 
 
 def top1(model, samples, side, half):
-    right = guesses(model, samples, side, half) == torch.tensor([label for _, label in samples])
-    return 100 * right.double().mean().item()
+    return per_cent_right(outputs(model, samples, side, half), labels_of(samples))
+
+
+def labels_of(samples):
+    return torch.tensor([label for _, label in samples])
+
+
+def per_cent_right(logits, labels):
+    return 100 * (logits.argmax(1) == labels).double().mean().item()
+
+
+def logistic_regression(x, y, penalty):
+    layer = torch.nn.Linear(x.shape[1], int(y.max()) + 1)
+    optimizer = torch.optim.LBFGS(layer.parameters(), max_iter=100, line_search_fn="strong_wolfe")
+
+    def loss():
+        optimizer.zero_grad()
+        value = F.cross_entropy(layer(x), y) + penalty * layer.weight.square().sum()
+        value.backward()
+        return value.detach()
+
+    optimizer.step(loss)
+    return layer
+
+
+def probe(backbone, samples, test, side, half):
+    """The top-1 of logistic regression on standardised features. A fifth of `samples` picks its penalty."""
+    x, y, held = (
+        outputs(backbone, samples, side, half),
+        labels_of(samples),
+        torch.arange(len(samples)) % 5 == 0,
+    )
+    mean, std = x.mean(0), x.std(0) + 1e-6
+    x, unseen = (x - mean) / std, (outputs(backbone, test, side, half) - mean) / std
+    penalty = max(
+        PENALTIES, key=lambda p: per_cent_right(logistic_regression(x[~held], y[~held], p)(x[held]), y[held])
+    )
+    return per_cent_right(logistic_regression(x, y, penalty)(unseen), labels_of(test))
 
 
 if __name__ == "__main__":
@@ -84,4 +126,4 @@ if __name__ == "__main__":
     found = [(path, 0) for path in sorted(Path(sys.argv[2]).rglob("*.jpg"))]
     half = torch.bfloat16 if "--bf16" in sys.argv else None
     workers = min(os.cpu_count(), len(found) // BATCH)
-    print(*guesses(saved, found, saved.pretrained_cfg["input_size"][1], half, workers).tolist())
+    print(*outputs(saved, found, saved.pretrained_cfg["input_size"][1], half, workers).argmax(1).tolist())

@@ -62,8 +62,8 @@ def test_extending_examples_run_and_lightning_makes_every_update():
 
 
 @pytest.mark.usefixtures("workspace")
-def test_using_examples_run_on_the_default_method_and_the_onnx_snippet_agrees_with_predict():
-    train("photos", "run", epochs=0, **tiny.settings("focus"))
+def test_using_examples_run_and_the_onnx_snippet_agrees_with_predict():
+    train("photos", "run", method="focus", epochs=0, **tiny.settings("focus"))
     model = load("run")
     assert model.pretrained_cfg["architecture"] == "fgvc_focus"
     names = run_examples("using.md")

@@ -108,9 +108,10 @@ def test_a_format_3_model_marks_the_photos_unknown_that_it_did(name):
     assert [one.unknown for one in found] == json.loads((FORMATS / "3" / "unknown.json").read_text())[name]
 
 
+@pytest.mark.parametrize("version", "34")
 @pytest.mark.parametrize("name", ["plain-run", "focus-run"])  # finished, and half finished
-def test_a_format_3_run_resumes(name, tmp_path):
-    run = shutil.copytree(FORMATS / "3" / name, tmp_path / "run")
+def test_a_run_with_stored_features_resumes(name, version, tmp_path):
+    run = shutil.copytree(FORMATS / version / name, tmp_path / "run")
     before = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
     metrics = train(PHOTOS, run, resume=True)
     assert (metrics[: len(before)], metrics[1]["epoch"]) == (before, 2)
@@ -118,9 +119,10 @@ def test_a_format_3_run_resumes(name, tmp_path):
     assert not (run / "checkpoint.safetensors").exists()
 
 
-def test_a_format_3_run_grows_from_its_stored_features(tmp_path):
+@pytest.mark.parametrize("version", "34")
+def test_a_run_grows_from_its_stored_features(version, tmp_path):
     data = tiny.write_photos(tmp_path / "data", 5, {"yellow": (215, 215, 40)})
-    train(data, tmp_path / "run", init=FORMATS / "3" / "plain-run", precision="no")
+    train(data, tmp_path / "run", init=FORMATS / version / "plain-run", precision="no")
     found = predict(tmp_path / "run", [PHOTOS, data], precision="no")
     assert [one.label for one in found] == [one.path.parent.name for one in found]
     assert None not in {one.unknown for one in found}

@@ -30,7 +30,7 @@ def open_model(source: ModelOrFolder, precision: str = "no", classifies: bool = 
     else:
         device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
         model = load(source).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        choose_attention(model, prediction_dtype(precision, device))
+        choose_attention(model.backbone.net, prediction_dtype(precision, device))
     if classifies and model.num_classes == 0:
         raise ValueError("this model gives features and no classes (num_classes=0); use a trained classifier")
     return model

@@ -7,7 +7,6 @@ from timm.layers import Attention, use_fused_attn
 from timm.models.swin_transformer import WindowAttention
 
 from fgvc_layers.layers.checks import check_choice
-from fgvc_layers.models import Classifier
 
 AUTOCAST_DTYPES = {"no": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 _MOST_PATCHES_UNFUSED = 400  # with more, the attention matrices outgrow a CPU's cache
@@ -35,9 +34,9 @@ def prediction_dtype(precision: str, device: torch.device) -> torch.dtype | None
     return None if precision == "auto" and dtype == torch.float16 else dtype
 
 
-def choose_attention(model: Classifier, dtype: torch.dtype | None) -> None:
-    """Set the attention of a model that a command built, where timm's choice is the slower."""
-    net, is_cpu = model.backbone.net, next(model.parameters()).is_cpu
+def choose_attention(net: torch.nn.Module, dtype: torch.dtype | None) -> None:
+    """Set the attention of a network that a command built, where timm's choice is the slower."""
+    is_cpu = next(net.parameters()).is_cpu
     patches = getattr(getattr(net, "patch_embed", None), "num_patches", None) or 2 * _MOST_PATCHES_UNFUSED
     # A CPU's fused attention has fast bf16 products with AMX only.
     unfused = is_cpu and dtype == torch.bfloat16 and not torch.cpu.get_capabilities().get("amx_bf16")

@@ -1,8 +1,12 @@
+import shutil
 from collections import Counter
+from pathlib import Path
 
 import pytest
+import torch
 
 from benchmarks.accuracy import page_of, run_trial, write_subset
+from benchmarks.parts import RandomTokens
 from fgvc_layers.workflow.data.datasets import open_dataset
 from tests import tiny
 
@@ -23,3 +27,17 @@ def test_a_trial_learns_and_its_seeds_are_pooled(photos, epochs):
     assert (trial["frozen"], trial["epochs"]) == (100, epochs)
     (page,) = page_of([trial | {"data": "colours", "row": "no flags", "top1": top1} for top1 in (80, 90)])
     assert f"| no flags | {epochs} | 2 | 100.0 ± 0.0 | 85.0 ± 7.1 |" in page
+
+
+def test_another_checkout_is_timed_by_its_own_package(photos, tmp_path):
+    shutil.copytree(Path(__file__).parents[2] / "fgvc_layers", tmp_path / "fgvc_layers")
+    with (tmp_path / "fgvc_layers" / "workflow" / "__init__.py").open("a") as file:
+        file.write("from functools import partial\ntrain = partial(train, epochs=0)\n")
+    trial = run_trial(photos, {"method": "plain", **tiny.settings("plain")}, checkout=tmp_path)
+    assert (trial["epochs"], trial["top1"]) == (0, 100)
+
+
+def test_ffas_control_averages_k_distinct_tokens_of_any_place():
+    weights = RandomTokens(3)(torch.eye(16).view(1, 16, 4, 4).expand(50, -1, -1, -1))
+    assert (weights > 0).sum(1).tolist() == [3] * 50
+    assert (weights.sum(0) > 0).all()

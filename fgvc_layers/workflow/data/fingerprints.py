@@ -42,9 +42,9 @@ class Fingerprints:
         count = len(digests)
         texts = {"digests": digests, "labels": [""] * count, "groups": [""] * count, "paths": [None] * count}
         thumbnails = np.zeros((count, THUMBNAIL_SIDE, THUMBNAIL_SIDE, 3), np.uint8)
-        arrays = {"thumbnails": thumbnails, "features": np.zeros((count, 0), np.float32)}
-        found: Any = {name: np.array(columns.get(name, blank), object) for name, blank in texts.items()}
-        return cls(**found, **{name: columns.get(name, blank) for name, blank in arrays.items()})
+        arrays: Any = {"thumbnails": thumbnails, "features": np.zeros((count, 0), np.float32)}
+        found: Any = {name: np.array(columns.pop(name, blank), object) for name, blank in texts.items()}
+        return cls(**found, **arrays | columns)
 
     def __len__(self) -> int:
         return len(self.digests)

@@ -125,7 +125,8 @@ def stored_features(folder: Path | None, model: Classifier) -> tuple[Fingerprint
 
 def _photos_from(tensors: dict[str, Any], facts: dict[str, Any]) -> Fingerprints:
     labels = [facts["classes"][number] for number in tensors.pop("labels").tolist()]
-    return Fingerprints.of(**facts, **{name: x.numpy() for name, x in tensors.items()}, labels=labels)
+    columns = facts | {name: x.numpy() for name, x in tensors.items()} | {"labels": labels}
+    return Fingerprints.of(**{name: columns[name] for name in vars(Fingerprints.of()) if name in columns})
 
 
 def _read_record(folder: Path) -> dict[str, Any]:

@@ -75,14 +75,13 @@ class Loop:
 
         targets = train.targets(class_names(model))
         self._order = loaders.SeededShuffle(len(train), seed, machine.state.process_index, count)
-        photos: Any = loaders.AugmentedPhotos(model, train.paths.tolist(), targets.tolist(), recipe)
-        net, self._to_input, workers = cache or model, loaders.Normalise(model), machine.workers
+        net = cache or model
+        self._to_input: Any = cache.to_input if cache else loaders.Normalise(model)
         if cache:
-            photos, self._to_input, workers = (
-                HalfOfTheTokens(cache, train.digests, targets.tolist()),
-                cache.to_input,
-                0,
-            )
+            photos: Any = HalfOfTheTokens(cache, train.digests, targets.tolist())
+        else:
+            photos = loaders.AugmentedPhotos(model, train.paths.tolist(), targets.tolist(), recipe)
+        workers = 0 if cache else machine.workers  # they would share one position in the cache's file
         # A short last batch would upset BatchNorm; other photos are left over in each epoch.
         options = {"sampler": self._order, "drop_last": True}
         self._loader = loaders.make_loader(photos, batch_size, device, workers, **options)

@@ -111,7 +111,7 @@ def train(
         net, plan = chosen.build(len(dataset.classes), seed)
     net.to(state.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     if model is None:
-        choose_attention(net, AUTOCAST_DTYPES[precision])
+        choose_attention(net.backbone.net, AUTOCAST_DTYPES[precision])
     if grad_checkpointing:
         net.set_grad_checkpointing()
     name, (_, height, width) = net.factory_args["backbone"], net.input_size
@@ -141,6 +141,7 @@ def train(
     elif fits_first or not (resuming or given_val):  # the hold-out finds near-duplicates by their features
         photos = machine.feature_taker(net, photos, "taking features")()
     sides = split_photos(photos, in_train, earlier, inherited.train, seed, resuming, dataset.is_published)
+    del photos  # the sides have copied the features, the largest thing in memory
     digest = digest_of([list(zip(side.digests, side.labels, strict=True)) for side in sides])
     facts = {"seed": seed, "precision": precision, "processes": state.num_processes, "classes": classes}
     record = chosen.record(net, plan, **facts, photos=digest) | {"stops_early": bool(lacking)}

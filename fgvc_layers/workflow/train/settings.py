@@ -124,7 +124,7 @@ class Settings:
         differences = [
             "the photos or labels differ" if key == "photos" else f"{key} was {old!r}, now {record[key]!r}"
             for key, old in self.recorded.items()
-            if record.get(key, old) != old and self.given.get(key) != old
+            if record.get(key, old) != old and (self.model_args | self.given).get(key) != old
         ]
         if differences:
             raise ValueError(f"cannot resume with other settings: {'; '.join(sorted(differences))}")

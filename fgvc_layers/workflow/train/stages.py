@@ -28,8 +28,8 @@ from fgvc_layers.workflow.train.token_cache import TokenCache
 _log = logging.getLogger(__name__)
 
 # A fit is so sure of its photos that they would teach the backbone nothing, so fine-tuning scales it down.
-_SOFTENING = 0.4
-_SHARPENING = 1.5  # what fine-tuned logits then usually need; the validation photos refine it
+_SOFTENING = {"all": 0.4, "top": 0.2}
+_SHARPENING = {"all": 1.5, "top": 1.2}  # what tuned logits then usually need; the validation photos refine it
 
 
 @dataclass
@@ -55,13 +55,15 @@ class Stages:
         """Epoch 0, on the new photos and the inherited ones."""
         # Later epochs have no features of the inherited validation photos, and must be comparable.
         val = self.val if self.recipe.epochs else self.val + inherited.val[~inherited.val.among(self.val)]
-        train = self.train[[label not in inherited.kept for label in self.train.labels]] + inherited.train
+        is_fitted = [label not in inherited.kept for label in self.train.labels]
+        train = (self.train[is_fitted] if inherited.kept else self.train) + inherited.train
         fit = FrozenFit(self.model, train, self.recipe.balance)
         fit.install(inherited.share)
         if inherited.is_tuned and not inherited.kept:  # cross-validation on such photos is too sure
             self._calibrate(val)
         line = {"epoch": 0, "train_loss": self._review(fit, val, inherited.is_tuned), **self._score(val)}
         self.first = line | {"frozen_top1": line["val_top1"], "kept_epoch": 0}
+        del fit  # with its copy of the features
         # An average knows more than these photos, so a later run must not fit it again from them.
         stored = train if inherited.share == 1 else train[:0]
         self.folder.write_fit(self.model, stored, val, inherited.is_tuned)
@@ -86,7 +88,7 @@ class Stages:
             del tensors
         elif self.first:
             folder.write(FROZEN_FIT_FILE, model.state_dict())
-            scale_logits(model, _SOFTENING if recipe.backbone_lr else 1)
+            scale_logits(model, _SOFTENING[recipe.tune] if recipe.backbone_lr else 1)
             self._save_epoch(loop, lines, self.first)
         has_fallback = self.first is not None and folder.on_main(folder.recover_frozen_fit)
         taker, val = partial(self.machine.feature_taker, model), None
@@ -97,7 +99,7 @@ class Stages:
             began = time.perf_counter()
             loss, val = loop.train_epoch(epoch), take_val() if epoch < recipe.epochs else take_last_val()
             if epoch == recipe.epochs and model.classifiers():
-                scale_logits(model, _SHARPENING if self.first and recipe.backbone_lr else 1)
+                scale_logits(model, _SHARPENING[recipe.tune] if self.first and recipe.backbone_lr else 1)
                 self._calibrate(val)
             line = {"epoch": epoch, "train_loss": loss, **self._score(val)}
             line["frozen_top1"] = self.first and self.first["val_top1"]
@@ -110,9 +112,9 @@ class Stages:
 
         if model.classifiers():  # the features have changed, and `unknown` and `--init` need them afresh
             val = take_last_val() if val is None else val
-            train = taker(self.train, "taking features", cache)()
-            self._review(FrozenFit(model, train, recipe.balance), val, is_tuned=True)
-            folder.write_fit(model, train, val, is_tuned=True)
+            self.train = taker(self.train, "taking features", cache)()
+            self._review(FrozenFit(model, self.train, recipe.balance), val, is_tuned=True)
+            folder.write_fit(model, self.train, val, is_tuned=True)
         return self._finish(lines or [self.first])
 
     @torch.no_grad()

@@ -26,6 +26,7 @@ class TokenCache(nn.Module):
     """Holds float16 tokens (looks, N, C) for each of `photos`, and is the model that runs from such tokens.
 
     A large cache moves to a nameless file on the disk of `out`, which even a killed run cannot leave behind.
+    Its owner closes `file`.
     """
 
     def __init__(self, reader: FeatureReader, photos: Fingerprints, out: Path) -> None:
@@ -36,7 +37,7 @@ class TokenCache(nn.Module):
         self.prefix = self.model.backbone.net.num_prefix_tokens
         self.looks = self.model.num_features // self.model.backbone.num_features
         self.disk = next(folder for folder in (out.resolve() / "file").parents if folder.exists())
-        self.file = SpooledTemporaryFile(MOST_BYTES_IN_MEMORY, dir=self.disk)  # noqa: SIM115 (`train` closes it)
+        self.file = SpooledTemporaryFile(MOST_BYTES_IN_MEMORY, dir=str(self.disk))  # noqa: SIM115
 
     def fill(self) -> Fingerprints:
         """Run the whole model on every photo, and return them with their features."""

@@ -200,6 +200,12 @@ def test_a_changed_model_cannot_tell_unknown_photos(change, run, photos, tmp_pat
     assert [predict(source, photo)[0].unknown for source in (model, tmp_path)] == [None, None]
 
 
+def test_a_change_to_any_row_of_a_weight_is_noticed(run, photos):
+    model = load(run)
+    model.backbone.net.conv1[0].weight.data[-1] += 0.1
+    assert {one.unknown for one in predict(model, photos / "red")} == {None}
+
+
 def test_a_tuned_backbones_training_photos_do_not_set_the_bar_for_unknown():
     def draw(count, deviation):
         labels = np.arange(count) % 5

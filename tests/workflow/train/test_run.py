@@ -162,15 +162,13 @@ def test_the_folder_resumes_from_every_state_that_it_passes_through(ending, tmp_
         assert_same_run(out, state)
 
 
-def test_two_processes_agree_and_count_each_photo_once(tmp_path):
-    tiny.write_photos(tmp_path / "data" / "train", 7)
-    # One photo under three labels is right exactly once, whatever the model; 3 do not fill two batches of 5.
-    for name in tiny.COLOURS:
-        tiny.write_photos(tmp_path / "data" / "val", 1, {name: (99, 99, 99)})
+def train_in_two_processes(tmp_path, **settings):
+    """From `data` into `run`. Returns the weights, which both processes and the folder must agree on."""
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     launch += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "-m", "tests.workflow.train.worker"]
     env = {
         **os.environ,
+        "SETTINGS": json.dumps(settings),
         "CUDA_VISIBLE_DEVICES": "",
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     }
@@ -179,6 +177,15 @@ def test_two_processes_agree_and_count_each_photo_once(tmp_path):
     first, second = (torch.load(tmp_path / f"run-rank{rank}.pt") for rank in (0, 1))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     torch.testing.assert_close(first, load(tmp_path / "run").state_dict(), rtol=0, atol=0)
+    return first
+
+
+def test_two_processes_agree_and_count_each_photo_once(tmp_path):
+    tiny.write_photos(tmp_path / "data" / "train", 7)
+    # One photo under three labels is right exactly once, whatever the model; 3 do not fill two batches of 5.
+    for name in tiny.COLOURS:
+        tiny.write_photos(tmp_path / "data" / "val", 1, {name: (99, 99, 99)})
+    first = train_in_two_processes(tmp_path)
     # Two batches for the statistics; then each process took half of the photos, in 2 epochs of 2 x 4 updates.
     assert first["backbone.net.bn1.num_batches_tracked"] == 2 + 16
     assert [line["val_top1"] for line in lines(tmp_path / "run")] == pytest.approx([100 / 3] * 2)

@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 from pathlib import Path
@@ -14,7 +15,15 @@ from fgvc_layers.workflow.data import loaders
 from fgvc_layers.workflow.train import folder, token_cache
 from fgvc_layers.workflow.train.settings import Settings
 from tests import tiny
-from tests.workflow.train.test_run import FINISHED, assert_same_run, contents, exact_on_a_cpu, sabotage
+from tests.workflow.train.test_run import (
+    FINISHED,
+    assert_same_run,
+    contents,
+    exact_on_a_cpu,
+    lines,
+    sabotage,
+    train_in_two_processes,
+)
 
 for_each_method = pytest.mark.parametrize("method", ["plain", "focus"])
 
@@ -47,8 +56,8 @@ def test_photos_are_read_once_and_again_only_if_the_crop_can_move(
 def test_what_a_run_stores_is_true_of_its_saved_model(method, settings, tmp_path):
     for number in range(36):  # scenes with random labels, so that the accuracy is sensitive
         tiny.write(tiny.scene(number), tmp_path / "data" / "abc"[number % 3] / f"{number}.png")
-    lines = train(tmp_path / "data", run := tmp_path / "run", method=method, backbone_lr=1e-2, **settings)
-    assert lines[-1]["val_top1"] == evaluate(run, tmp_path / "data", precision="no").top1
+    metrics = train(tmp_path / "data", run := tmp_path / "run", method=method, backbone_lr=1e-2, **settings)
+    assert metrics[-1]["val_top1"] == evaluate(run, tmp_path / "data", precision="no").top1
     embed(run, tmp_path / "data", tmp_path / "fresh.npz", precision="no")
     fresh = torch.from_numpy(np.load(tmp_path / "fresh.npz")["features"])
     stored = torch.cat([torch.from_numpy(x.features) for x in folder.stored_features(run, load(run))[:2]])
@@ -104,6 +113,22 @@ def test_a_large_cache_is_a_nameless_file_that_changes_nothing(settings, photos,
     assert sorted(path.name for path in tmp_path.iterdir()) == ["disk", "memory"]
 
 
+def test_two_processes_tune_from_caches_of_their_own(settings, photos, tmp_path):
+    shutil.copytree(photos, tmp_path / "data")
+    weights = train_in_two_processes(tmp_path, method="plain", **settings)
+    before = timm.create_model(settings["backbone"], pretrained=True).state_dict()
+    for block, is_same in ((4, True), (5, False)):
+        name = f"blocks.{block}.mlp.fc1.weight"
+        assert torch.equal(weights[f"backbone.net.{name}"], before[name]) == is_same
+    assert [(line["val_top1"], line["val_photos"]) for line in lines(tmp_path / "run")] == [(100, 6)] * 2
+
+
+@pytest.mark.parametrize("options", [{"precision": "bf16"}, {"precision": "fp16"}, {"backbone_lr": 0}])
+def test_other_ways_to_compute(options, settings, photos, tmp_path):
+    last = train(photos, tmp_path, method="focus", grad_checkpointing=True, **settings | options)[-1]
+    assert (last["epoch"], last["val_top1"]) == (2, 100)
+
+
 def test_a_disk_without_room_is_named_before_anything_is_written(settings, photos, tmp_path, monkeypatch):
     monkeypatch.setattr(token_cache, "MOST_BYTES_IN_MEMORY", 10_000)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=20_000))
@@ -142,6 +167,20 @@ def test_training_sees_the_prefix_and_a_fresh_half_of_the_patches():
 def test_the_whole_network_is_tuned_where_the_cache_cannot_serve(method, given, expected, settings):
     given = {key: settings[key] for key in ("backbone", "img_size")} | given
     assert Settings(method, "default", given, None, {}).build(3, 0)[1].tune == expected
+
+
+def test_a_run_from_before_the_cache_goes_on_with_the_whole_network(settings, photos, tmp_path, monkeypatch):
+    settings = settings | {"method": "focus", "hsfa_blocks": 0, "tune": "all"}
+    train(photos, tmp_path / "unbroken", **settings)
+    with monkeypatch.context() as patch:
+        sabotage(patch, 2, lambda _: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            train(photos, tmp_path / "old", **settings)
+    record = json.loads((path := tmp_path / "old" / "run.json").read_text())
+    del record["settings"]["tune"], record["settings"]["hsfa_blocks"]
+    path.write_text(json.dumps(record))
+    train(photos, tmp_path / "old", resume=True)
+    torch.testing.assert_close(*(load(tmp_path / name).state_dict() for name in ("unbroken", "old")))
 
 
 def test_asking_for_the_top_of_another_backbone_is_refused(photos, tmp_path):

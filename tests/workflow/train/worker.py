@@ -1,5 +1,9 @@
-"""A training process for tests to kill or to run under torchrun: DATA OUT [the rename to die at]."""
+"""A training process for tests to kill or to run under torchrun: DATA OUT [the rename to die at].
 
+The variable SETTINGS, in JSON, replaces its settings.
+"""
+
+import json
 import os
 import signal
 import sys
@@ -43,5 +47,6 @@ if __name__ == "__main__":
     if fatal_rename:
         torch.set_num_threads(1)
         die_at_rename(int(fatal_rename[0]))
-    train(data, out, resume=True, **SETTINGS | ({} if fatal_rename else {"schedule": "paper"}))
+    usual = SETTINGS | ({} if fatal_rename else {"schedule": "paper"})
+    train(data, out, resume=True, **json.loads(os.environ.get("SETTINGS", "{}")) or usual)
     torch.save(models[-1].state_dict(), f"{out}-rank{os.environ['RANK']}.pt")
