@@ -107,7 +107,7 @@ def run_trial(data, settings, classes=None, tail=False, hold_out=False, checkout
             "top1": last["val_top1"],
             "mean_per_class": last["val_mean_per_class"],
         }
-        if last["frozen_top1"] is not None:
+        if last.get("frozen_top1") is not None:  # 0.5.0 has none
             found["frozen"] = last["frozen_top1"]
         if tail:
             recalls = evaluate(run, data).classes

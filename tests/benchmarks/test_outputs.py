@@ -64,12 +64,11 @@ def results(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("script", "name"), [(accuracy, "accuracy"), (race, "race")])
 def test_trials_reach_the_tracked_results_only_with_write(script, name, results, tmp_path, capsys):
     before, tracked = contents(results), pages.read_trials(results / f"{name}.jsonl")
-    index = next(i for i, trial in enumerate(tracked) if trial.get("kind") in (None, "timm"))
-    tracked[index]["top1"] = 12.3
-    pages.append_trial(tmp_path / "trials.jsonl", tracked[index])
+    tracked[0] |= {"top1": 12.3, "curve": [[0, 12.3, 1]]}
+    pages.append_trial(tmp_path / "trials.jsonl", tracked[0])
 
     script.main(results=tmp_path / "trials.jsonl")
-    assert "| 12.3 |" in capsys.readouterr().out
+    assert "| 12.3 " in capsys.readouterr().out
     assert contents(results) == before
 
     script.main(results=tmp_path / "trials.jsonl", write=True)
