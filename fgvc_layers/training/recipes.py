@@ -17,7 +17,7 @@ from fgvc_layers.training.loss import MAPLoss
 
 # Adam moves any weight by about the learning rate, so the rate must follow the weights' typical size.
 _RATE_PER_WEIGHT_SIZE = 1.5e-3
-_TOP_BOLDNESS = 4
+_TOP_BOLDNESS = 4  # the top blocks alone bear a higher rate than the whole network does
 # Likewise a logit moves by the rate times the number of features. These are the moves to aim for.
 _FRESH_HEAD_STEP, _FITTED_HEAD_STEP, _MAX_HEAD_RATE = 1.5, 0.25, 3e-3
 _DECAY_STEPS = 12  # a ViT-B's depth, for which layer decays are usually quoted

@@ -158,7 +158,7 @@ class Stages:
         folder.on_main(folder.publish, self.model, weights, lines or [line], self.first)
         epoch = f"epoch {line['epoch']}/{self.recipe.epochs}"
         _log.info(f"{epoch}: loss {line['train_loss']:.3f}, {_describe(line)}{took}")
-        if line["epoch"] > line["kept_epoch"]:
+        if not line["kept_epoch"] and 2 * line["epoch"] > self.recipe.epochs:  # an early dip is usual
             advice = "try a lower backbone_lr, or flip=false if a mirror image is another class"
             _log.warning(f"that is below epoch 0's {line['frozen_top1']:.1f}%, which stays saved; {advice}")
 
