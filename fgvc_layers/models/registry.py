@@ -16,7 +16,7 @@ Factory = Callable[..., Classifier]
 Settings = Mapping[str, Any]
 
 ARCHITECTURE_PREFIX = "fgvc_"
-_PREPROCESSING = ("mean", "std", "interpolation", "crop_pct", "crop_mode")
+PREPROCESSING = ("mean", "std", "interpolation", "crop_pct", "crop_mode")
 _WEIGHT_SOURCES = ("file", "hf_hub_id", "url", "state_dict")
 
 
@@ -153,7 +153,7 @@ def restore_config(model: Classifier, saved: Settings) -> None:
     """Take a saved model's preprocessing and class names, as far as they still apply."""
     cfg = model.pretrained_cfg
     if len(saved.get("mean", cfg["mean"])) == len(cfg["mean"]):
-        found = {key: saved[key] for key in _PREPROCESSING if key in saved}
+        found = {key: saved[key] for key in PREPROCESSING if key in saved}
         cfg.update({key: tuple(value) if isinstance(value, list) else value for key, value in found.items()})
     if saved.get("label_names") and len(saved["label_names"]) == model.num_classes:
         cfg["label_names"] = list(saved["label_names"])

@@ -56,6 +56,9 @@ class RunFolder:
         last = 0 if settings.get("stops_early") else settings["epochs"]
         if CHECKPOINT_FILE not in names and all(line["epoch"] != last for line in self.metrics()):
             raise FileExistsError(f"{self.path} has no {CHECKPOINT_FILE} to resume from; try --init")
+        if "preprocessing" not in settings and saving.CONFIG_FILE in names:  # a run from before 0.8.0
+            config = json.loads((self.path / saving.CONFIG_FILE).read_bytes())
+            settings["preprocessing"] = config["pretrained_cfg"]
         return settings
 
     def claim(self, settings: dict[str, Any], trained_on: Fingerprints, resuming: bool) -> None:

@@ -75,13 +75,13 @@ class Loop:
 
         targets = train.targets(class_names(model))
         self._order = loaders.SeededShuffle(len(train), seed, machine.state.process_index, count)
-        net = cache or model
-        self._to_input: Any = cache.to_input if cache else loaders.Normalise(model)
-        if cache:
+        workers: int | None
+        if cache:  # with no workers, which would share one position in its file
+            net, self._to_input, workers = cache, cache.to_input, 0
             photos: Any = HalfOfTheTokens(cache, train.digests, targets.tolist())
         else:
+            net, self._to_input, workers = model, loaders.Normalise(model), machine.workers
             photos = loaders.AugmentedPhotos(model, train.paths.tolist(), targets.tolist(), recipe)
-        workers = 0 if cache else machine.workers  # they would share one position in the cache's file
         # A short last batch would upset BatchNorm; other photos are left over in each epoch.
         options = {"sampler": self._order, "drop_last": True}
         self._loader = loaders.make_loader(photos, batch_size, device, workers, **options)

@@ -9,7 +9,7 @@ import torch
 
 from fgvc_layers.layers.checks import check_choice
 from fgvc_layers.models import METHODS, Backbone, Classifier
-from fgvc_layers.models.registry import fit_positions, method_of, restore_config
+from fgvc_layers.models.registry import PREPROCESSING, fit_positions, method_of, restore_config
 from fgvc_layers.models.saving import check_rebuilds, rebuild
 from fgvc_layers.training import Recipe, TrainStep
 from fgvc_layers.training.recipes import DEFAULT_SETTINGS, RECIPE_FIELDS, loss_option_names, recipe_from
@@ -19,7 +19,7 @@ from fgvc_layers.workflow.data.loaders import derive_seed
 TWO_LOOKS, ONE_LOOK = "focus", "plain"
 _DEFAULT_MODEL = {"backbone": "vit_small_patch14_reg4_dinov2.lvd142m", "img_size": 224, "drop_path_rate": 0.0}
 # What a run records beside its recipe and its factory's arguments.
-_FACTS = frozenset({"method", "seed", "precision", "processes", "classes", "photos", "stops_early"})
+_FACTS = ("method", "seed", "precision", "processes", "classes", "photos", "stops_early", "preprocessing")
 _AUGMENTATIONS = ("flip", "min_crop_area", "trivial_augment")
 
 Values = dict[str, Any]
@@ -90,6 +90,7 @@ class Settings:
             names = RECIPE_FIELDS.union(signature(factory).parameters, signature(Backbone).parameters)
             known = ", ".join(sorted(names - {"num_classes", "pooled", "options", "backbone_options"}))
             raise ValueError(f"{self.method} has no setting {unknown[1]}; it has {known}") from error
+        restore_config(model, self.recorded.get("preprocessing", {}))  # it may not be the architecture's
         model.pretrained_cfg.update(crop_pct=self.recipe.crop_pct, crop_mode=self.recipe.crop_mode)
         # What would otherwise fail only after the features have been taken.
         check_rebuilds(model)
@@ -121,11 +122,13 @@ class Settings:
         pretrained = (self.recorded | self.model_args).get("pretrained_backbone", True)
         record = {"method": self.method, **model.factory_args, "pretrained_backbone": pretrained}
         record = json.loads(json.dumps(record | _flat(recipe) | facts))
+        if self.recorded.get("backbone") == record["backbone"].partition(".")[0]:
+            record["backbone"] = self.recorded["backbone"]  # a `local-dir:` or `hf-hub:` one has no tag
         differences = [
             "the photos or labels differ" if key == "photos" else f"{key} was {old!r}, now {record[key]!r}"
             for key, old in self.recorded.items()
-            if record.get(key, old) != old and (self.model_args | self.given).get(key) != old
+            if record.get(key, old) != old
         ]
         if differences:
             raise ValueError(f"cannot resume with other settings: {'; '.join(sorted(differences))}")
-        return record
+        return record | {"preprocessing": {key: model.pretrained_cfg[key] for key in PREPROCESSING}}

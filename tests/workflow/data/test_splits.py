@@ -174,3 +174,8 @@ def test_duplicates_are_found_in_a_class_too_large_to_compare_all_pairs(measure)
     first, second = number_duplicates(photos, NONE)[1].reshape(2, count)
     assert (first == second).mean() > 0.995
     assert len(set(first)) == count
+
+
+def test_a_misspelt_column_of_fingerprints_is_refused():
+    with pytest.raises(TypeError, match="lables"):
+        Fingerprints.of(["digest"], lables=["a"])

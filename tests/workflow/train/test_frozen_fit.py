@@ -14,7 +14,7 @@ from fgvc_layers import load, save
 from fgvc_layers.models import saving
 from fgvc_layers.workflow import evaluate, predict, train
 from fgvc_layers.workflow.data.fingerprints import Fingerprints
-from fgvc_layers.workflow.train import folder
+from fgvc_layers.workflow.train import folder, stages
 from fgvc_layers.workflow.train.frozen_fit import FrozenFit
 from tests import tiny
 from tests.workflow.train import gaussian
@@ -61,6 +61,13 @@ def test_a_run_that_collapses_says_so_and_keeps_epoch_0(photos, tmp_path, monkey
     assert predict(tmp_path / "run", Image.new("RGB", (48, 40), "white"))[0].unknown is True
     assert drawn[-1][1] == 0
     assert [line["epoch"] for line in drawn[-1][0]] == [0, 1, 2]
+
+
+def test_a_dip_in_a_runs_first_half_is_no_cause_for_a_warning(photos, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(stages, "_has_collapsed", lambda line: line["epoch"] < 4)
+    train(photos, tmp_path, epochs=4, backbone_lr=0, **PLAIN)
+    assert [line["kept_epoch"] for line in lines(tmp_path)] == [0, 0, 0, 4]
+    assert caplog.text.count("below epoch 0's") == 1  # for epoch 3
 
 
 def test_a_frozen_backbone_keeps_its_statistics_and_gets_no_gradient(photos, tmp_path):

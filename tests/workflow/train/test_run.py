@@ -7,10 +7,11 @@ import sys
 from pathlib import Path
 
 import pytest
+import timm
 import torch
 from filelock import FileLock
 
-from fgvc_layers import load
+from fgvc_layers import load, save
 from fgvc_layers.workflow import evaluate, predict, train
 from fgvc_layers.workflow.train import folder, growing, loop, stages
 from tests import tiny
@@ -312,3 +313,33 @@ def test_bad_settings_leave_no_folder(change, message, photos, tmp_path):
     with pytest.raises(ValueError, match=message):
         train(photos, tmp_path / "run", **SETTINGS | change)
     assert not (tmp_path / "run").exists()
+
+
+@exact_on_a_cpu
+@pytest.mark.parametrize("source", ["init", "backbone"])
+@pytest.mark.parametrize("lacking", [None, "config.json", "preprocessing"])
+def test_a_resumed_run_keeps_its_preprocessing(source, lacking, photos, tmp_path, monkeypatch):
+    """Earlier releases did not record it, and a run that is killed early has no config yet."""
+    unusual = {"mean": (0.1, 0.2, 0.3), "std": (0.9, 0.8, 0.7), "interpolation": "nearest"}
+    start = tiny.build("plain") if source == "init" else timm.create_model("test_resnet")
+    start.pretrained_cfg.update(unusual)
+    if source == "init":
+        save(start, tmp_path / "start")
+        settings = {"init": tmp_path / "start", "epochs": 2}
+    else:
+        timm.models.save_for_hf(start, tmp_path / "start", safe_serialization=True)
+        settings = {"method": "plain", "backbone": f"local-dir:{tmp_path}/start", "img_size": 32, "epochs": 2}
+    train(photos, tmp_path / "unbroken", **settings)
+    with monkeypatch.context() as patch:
+        sabotage(patch, 2, lambda _: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            train(photos, broken := tmp_path / "broken", **settings)
+    if lacking == "config.json":
+        (broken / lacking).unlink()
+    elif lacking:
+        record = json.loads((broken / "run.json").read_text())
+        record["settings"].pop(lacking, None)
+        (broken / "run.json").write_text(json.dumps(record))
+    train(photos, broken, resume=True)
+    assert unusual.items() <= load(broken).pretrained_cfg.items()
+    torch.testing.assert_close(load(broken).state_dict(), load(tmp_path / "unbroken").state_dict())
