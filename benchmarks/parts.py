@@ -3,13 +3,14 @@
 import torch
 
 from fgvc_layers import FFA, transifc
+from fgvc_layers.layers.layout import as_tokens
 
 
 class RandomTokens(FFA):
     """FFA's control: the mean of as many tokens, drawn at random."""
 
     def forward(self, x):
-        tokens = x.flatten(2).mT
+        tokens = as_tokens(x)
         kept = torch.rand(tokens.shape[:2]).topk(self.k).indices.to(x.device)
         return tokens.take_along_dim(kept[:, :, None], dim=1).mean(1)
 

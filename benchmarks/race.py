@@ -35,8 +35,10 @@ def numbered_splits(data):
     return [[(s.path, dataset.classes.index(s.label)) for s in split] for split in given_splits(dataset)]
 
 
-def create(classes, side, seed):
+def create(samples, side, seed):
+    """A network with a classifier for the labels of `samples`, if there are any."""
     torch.manual_seed(seed)
+    classes = len({label for _, label in samples})
     choose_attention(model := timm_loop.create(classes, side), HALF)
     return model
 
@@ -44,7 +46,7 @@ def create(classes, side, seed):
 def score_rate(data, rate):
     """The loop's top-1 on a fifth of the training split, having learned from the rest."""
     samples, _ = numbered_splits(data)
-    model = create(1 + max(label for _, label in samples), _TUNING_SIDE, 0)
+    model = create(samples, _TUNING_SIDE, 0)
     list(timm_loop.fine_tune(model, [s for i, s in enumerate(samples) if i % 5], _TUNING_SIDE, rate, HALF))
     return {"top1": timm_loop.top1(model, samples[::5], _TUNING_SIDE, HALF)}
 
@@ -63,7 +65,7 @@ def best_rate(score):
 def run_loop(data, seed, side, rate):
     """Like the other runs, it gives a curve of (epoch, top-1, seconds)."""
     start, (training, test) = time.perf_counter(), numbered_splits(data)
-    model = create(1 + max(label for _, label in training), side, seed)
+    model = create(training, side, seed)
     epochs = timm_loop.fine_tune(model, training, side, rate, HALF)
     return {
         "curve": [(n, timm_loop.top1(model, test, side, HALF), time.perf_counter() - start) for n in epochs]
@@ -72,7 +74,7 @@ def run_loop(data, seed, side, rate):
 
 def run_probe(data, seed, side):
     start = time.perf_counter()
-    top1 = timm_loop.probe(create(0, side, seed), *numbered_splits(data), side, HALF)
+    top1 = timm_loop.probe(create([], side, seed), *numbered_splits(data), side, HALF)
     return {"curve": [(0, top1, time.perf_counter() - start)]}
 
 
@@ -103,30 +105,34 @@ def seconds_to(goal, curve):
     return next((seconds for _, top1, seconds in curve if top1 >= goal - 1e-6), None)
 
 
+def best_of(runs, kind, seed):
+    """A rival may have run at several sizes or rates; the one to beat is the one that ended highest."""
+    found = [run for run in runs if (run["kind"], run["seed"]) == (kind, seed)]
+    return max(found, key=lambda run: run["curve"][-1][1], default=None)
+
+
 def race_cell(trial, rival):
     """The time to the rival's last top-1, and the rival's own time to it over that."""
+    if rival is None:
+        return ""
     goal = rival["curve"][-1][1]
     if (seconds := seconds_to(goal, trial["curve"])) is None:
         return "not reached"
-    return f"{seconds:.0f} s" + f", **{seconds_to(goal, rival['curve']) / seconds:.2f}x**" * (
-        trial is not rival
-    )
+    ratio = seconds_to(goal, rival["curve"]) / seconds
+    return f"{seconds:.0f} s" if trial is rival else f"{seconds:.0f} s, **{ratio:.2f}x**"
 
 
 def page_of(trials):
     for name, machine in dict.fromkeys((trial["data"], trial["machine"]) for trial in trials):
         own = [trial for trial in trials if (trial["data"], trial["machine"]) == (name, machine)]
-        runs, rows = {(t["kind"], t["seed"]): t for t in own if "curve" in t}, []
-        epochs = range(1 + max((t["curve"][-1][0] for t in runs.values()), default=0))
-        for (kind, seed), t in runs.items():
+        runs, rows = [trial for trial in own if "curve" in trial], []
+        epochs = range(1 + max((t["curve"][-1][0] for t in runs), default=0))
+        for t in runs:
             points = {epoch: f"{top1:.1f} at {seconds:.0f} s" for epoch, top1, seconds in t["curve"]}
-            title = (
-                kind + f", {t['side']} px" * (kind != OURS) + (f", rate {t['rate']:g}" if "rate" in t else "")
-            )
-            races = [
-                race_cell(t, runs[rival, seed]) if (rival, seed) in runs else "" for rival in (PROBE, LOOP)
-            ]
-            rows.append([title, str(seed), *(points.get(epoch, "") for epoch in epochs), *races])
+            title = t["kind"] if t["kind"] == OURS else f"{t['kind']}, {t['side']} px"
+            title += f", rate {t['rate']:g}" if "rate" in t else ""
+            races = [race_cell(t, best_of(runs, rival, t["seed"])) for rival in (PROBE, LOOP)]
+            rows.append([title, str(t["seed"]), *(points.get(epoch, "") for epoch in epochs), *races])
         header = ["trainer", "seed", *(f"epoch {n}" for n in epochs), "to the probe's", "to the loop's"]
         tuning = sorted((t["rate"], t["top1"]) for t in own if t["kind"] == "tuning")
         rates = ", ".join(f"{rate:g}: {top1:.1f}" for rate, top1 in tuning)
@@ -159,7 +165,7 @@ def main(
             key = {"data": name, "seed": seed, "side": side}
             once(partial(run_probe, data, seed, side), kind=PROBE, **key)
             once(partial(run_loop, data, seed, side, chosen), kind=LOOP, rate=chosen, **key)
-            once(partial(run_ours, data, seed), kind=OURS, **key)
+            once(partial(run_ours, data, seed), kind=OURS, data=name, seed=seed)
 
     for entry in sets or []:
         race(*entry.split("=", 1))

@@ -18,9 +18,8 @@ BACKBONE = "vit_small_patch14_reg4_dinov2.lvd142m"
 DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 EPOCHS, BATCH, HEAD_RATE = 4, 16, 1e-3
 PENALTIES = (1e-1, 1e-2, 1e-3, 1e-4, 1e-5)
-WORKERS = (
-    0 if DEVICE.type == "cpu" else min(os.cpu_count(), 12)
-)  # small photos take a CPU little time to decode
+# As many as `train` takes; small photos take a CPU little time to decode.
+WORKERS = 0 if DEVICE.type == "cpu" else min(os.cpu_count(), 12)
 
 
 class Photos(Dataset):
@@ -106,11 +105,8 @@ def logistic_regression(x, y, penalty):
 
 def probe(backbone, samples, test, side, half):
     """The top-1 of logistic regression on standardised features. A fifth of `samples` picks its penalty."""
-    x, y, held = (
-        outputs(backbone, samples, side, half),
-        labels_of(samples),
-        torch.arange(len(samples)) % 5 == 0,
-    )
+    x, y = outputs(backbone, samples, side, half), labels_of(samples)
+    held = torch.arange(len(samples)) % 5 == 0
     mean, std = x.mean(0), x.std(0) + 1e-6
     x, unseen = (x - mean) / std, (outputs(backbone, test, side, half) - mean) / std
     penalty = max(

@@ -77,7 +77,9 @@ def test_train_finds_a_folder_and_says_what_it_will_do(cli, photos, tmp_path, mo
     assert sorted(path.name for path in (tmp_path / "runs").iterdir()) == [
         f"{photos.name}-{n}" for n in (1, 2)
     ]
-    lines = r"(?s).*typical subject covers.*\nplain on test_resnet.*into runs"
+    lines = (
+        r"(?s)(checking photos: [^\n]*\n)*a typical subject covers [^\n]*\nplain on test_resnet.*into runs"
+    )
     lines += r".*taking features: \d+%.*saved epoch 0"
     assert re.match(lines, log.getvalue())
     assert re.search(

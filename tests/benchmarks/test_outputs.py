@@ -61,14 +61,15 @@ def results(tmp_path, monkeypatch):
     return pages.RESULTS
 
 
-@pytest.mark.parametrize(("script", "name"), [(accuracy, "accuracy"), (race, "race")])
-def test_trials_reach_the_tracked_results_only_with_write(script, name, results, tmp_path, capsys):
+@pytest.mark.parametrize(("script", "cell"), [(accuracy, "| 12.3 |"), (race, "| 12.3 at 1 s |")])
+def test_trials_reach_the_tracked_results_only_with_write(script, cell, results, tmp_path, capsys):
+    name = script.__name__.removeprefix("benchmarks.")
     before, tracked = contents(results), pages.read_trials(results / f"{name}.jsonl")
     tracked[0] |= {"top1": 12.3, "curve": [[0, 12.3, 1]]}
     pages.append_trial(tmp_path / "trials.jsonl", tracked[0])
 
     script.main(results=tmp_path / "trials.jsonl")
-    assert "| 12.3 " in capsys.readouterr().out
+    assert cell in capsys.readouterr().out
     assert contents(results) == before
 
     script.main(results=tmp_path / "trials.jsonl", write=True)

@@ -37,3 +37,15 @@ def test_each_clock_stops_at_the_first_epoch_that_reaches_the_goal():
     assert probe == ["10 s", "not reached |"]
     assert loop == ["200 s, **0.05x**", "200 s |"]
     assert ours == ["20 s, **0.50x**", "40 s, **5.00x** |"]
+
+
+def test_a_rival_has_a_row_at_each_size_and_its_best_is_the_one_to_beat():
+    key = {"data": "colours", "machine": "any", "seed": 0}
+    trials = [
+        key | {"kind": race.LOOP, "side": 336, "curve": [(1, 90, 200)]},
+        key | {"kind": race.LOOP, "side": 224, "curve": [(1, 70, 100)]},
+        key | {"kind": race.OURS, "curve": [(0, 80, 10), (1, 95, 50)]},
+    ]
+    (page,) = race.page_of(trials)
+    last_cells = [line.split(" | ")[-1] for line in page.splitlines()[-3:]]
+    assert last_cells == ["200 s |", "not reached |", "50 s, **4.00x** |"]
