@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from fgvc_layers.models.pmg import PMG, pmg
+from fgvc_layers.models.pmg import PAPER_CROP, PMG, pmg
 
 _BLOCK_LAYERS = {"0.conv": "project.conv", "0.bn": "project.norm", "1.conv": "conv", "1.bn": "norm"}
 _CLASSIFIER_LAYERS = {"0": "in_norm", "1": "hidden", "2": "norm", "4": "fc"}
@@ -30,13 +30,7 @@ def from_official_pmg(state_dict: Mapping[str, Tensor]) -> PMG:
         model.load_state_dict(ours)
     except RuntimeError as error:
         raise ValueError(f"state_dict must be that of the authors' ResNet-50 PMG: {error}") from error
-    model.pretrained_cfg.update(
-        mean=(0.5, 0.5, 0.5),
-        std=(0.5, 0.5, 0.5),
-        crop_pct=448 / 550,
-        crop_mode="squash",
-        interpolation="bilinear",
-    )
+    model.pretrained_cfg.update(PAPER_CROP, mean=(0.5,) * 3, std=(0.5,) * 3, interpolation="bilinear")
     return model.eval()
 
 

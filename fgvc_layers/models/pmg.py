@@ -16,6 +16,7 @@ from fgvc_layers.models.classifier import Classifier, Criterion, Forward, renewe
 from fgvc_layers.models.registry import register
 
 _CONCAT_WEIGHT = 2
+PAPER_CROP = {"crop_pct": 448 / 550, "crop_mode": "squash"}
 _PAPER_RECIPE = {
     "epochs": 200,
     "batch_size": 16,
@@ -23,8 +24,7 @@ _PAPER_RECIPE = {
     "backbone_lr": 2e-4,
     "head_lr": 2e-3,
     "weight_decay": 5e-4,
-    "crop_pct": 448 / 550,
-    "crop_mode": "squash",
+    **PAPER_CROP,
 }
 
 

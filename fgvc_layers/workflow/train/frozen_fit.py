@@ -1,6 +1,7 @@
 """Fitting a model's classifiers on its frozen features, and what cross-validating that fit shows."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -51,18 +52,23 @@ class FrozenFit:
         groups = torch.from_numpy(join_named(near, train.groups))
         # A class that is all one named group can still be checked, between its distinct photos.
         groups = groups.where(count_groups(labels, groups)[labels] > 1, torch.from_numpy(near) + len(train))
-        inputs = [torch.cat(parts) for parts in zip(*self._inputs_of(train), strict=True)]
+        inputs = [torch.empty(len(train), layer.in_features) for layer in model.classifiers().values()]
+        for rows, batch in self._inputs_of(train):  # in place, since joining the batches would take a copy
+            for whole, part in zip(inputs, batch, strict=True):
+                whole[rows] = part
         self.cv = CrossValidated(inputs, labels, groups, len(self.names), balance, model.sums_classifiers)
 
     @torch.no_grad()
-    def _inputs_of(self, photos: Fingerprints) -> Iterator[list[Tensor]]:
+    def _inputs_of(self, photos: Fingerprints, start: int = 0) -> Iterator[tuple[Tensor, list[Tensor]]]:
+        """Batches of rows, counted from `start`, and what each classifier reads of them."""
         for features in feature_batches(self.model, photos) if len(photos) else ():
-            yield [x.float().cpu() for x in self.model.classifier_inputs(features)]
+            rows = torch.arange(start, start := start + len(features))
+            yield rows, [x.float().cpu() for x in self.model.classifier_inputs(features)]
 
     def _judged(self, photos: Fingerprints, start: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Batches of (rows, logits, likenesses): the whole fit's on `photos`, and then the folds'."""
-        for inputs in self._inputs_of(photos):
-            yield torch.arange(start, start := start + len(inputs[0])), *self.cv.judge(self.cv.fits, inputs)
+        for rows, inputs in self._inputs_of(photos, start):
+            yield rows, *self.cv.judge(self.cv.fits, inputs)
         yield from self.cv.out_of_fold()
 
     @torch.no_grad()
@@ -89,7 +95,8 @@ class FrozenFit:
         Args:
             is_tuned: The backbone has trained on the photos, so they look more typical than new ones.
         """
-        cv, photos, names = self.cv, self.train + val, self.names
+        cv, names = self.cv, self.names
+        photos = self.train + replace(val, features=val.features[:, :0])  # so that no features are copied
         targets, self.model.unknown_check = photos.targets(names), {}
         guesses, is_judged = targets.clone(), torch.zeros(len(photos), dtype=torch.bool)
         chances, losses, scores = torch.zeros(3, len(photos), dtype=torch.float64)
