@@ -3,6 +3,7 @@
 import json
 import os
 import secrets
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -171,7 +172,11 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
 
 def write_tensors(tensors: Mapping[str, Tensor], path: Path, **metadata: Any) -> None:
     # safetensors refuses channels-last tensors, and tensors that share memory.
-    copies = {name: x.new_empty(x.shape, device="cpu").copy_(x.data) for name, x in tensors.items()}
+    uses = Counter(x.untyped_storage().data_ptr() for x in tensors.values())
+    copies = {
+        name: x.data.to("cpu", copy=uses[x.untyped_storage().data_ptr()] > 1).contiguous()
+        for name, x in tensors.items()
+    }
     try:
         with replacing(path) as partial:
             save_file(copies, partial, {key: json.dumps(value) for key, value in metadata.items()} or None)

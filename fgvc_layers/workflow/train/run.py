@@ -150,6 +150,7 @@ def train(
         folder.on_main(folder.claim, record, earlier[~earlier.among(sides[0])] + sides[0], resuming)
         _log.info(f"{len(sides[0])} photos to train on, {len(sides[1])} held out")
         stages = Stages(net, *sides, plan, machine, folder, cache, doubts_val=not given_val)
+        del sides  # fine-tuning replaces their features
         if fits_first:
             stages.fit_frozen(inherited)
         lines = stages.fine_tune(seed, resuming)
