@@ -23,7 +23,7 @@ from fgvc_layers.models import (
 )
 from fgvc_layers.training import MAPLoss, PredictStep, TrainStep, progressive_step
 
-__version__ = "0.7.0"
+__version__ = "0.8.0"
 
 __all__ = [
     "FFA",

@@ -16,6 +16,9 @@ from fgvc_layers.models.classifier import Classifier, Criterion, Forward, renewe
 from fgvc_layers.models.registry import register
 
 _CONCAT_WEIGHT = 2
+# For a few epochs of fine-tuning: the paper's heads alone cost more than a ResNet-18 does.
+_DEFAULT_RECIPE = {"batch_size": 16, "head_lr": 3e-3, "freeze_norms": False, "schedule": "auto"}
+_DEFAULT_RECIPE |= {"hidden_channels": 128, "feature_dim": 512}
 PAPER_CROP = {"crop_pct": 448 / 550, "crop_mode": "squash"}
 _PAPER_RECIPE = {
     "epochs": 200,
@@ -139,7 +142,9 @@ def _stage_updates(
     count: int, schedule: str = "paper", iteration: Any = None, jigsaw: bool = True, grids: Any = "auto"
 ) -> tuple[tuple[int, tuple[int, int]], ...]:
     """Check the options, and list (stage, jigsaw grid) for each update that trains one stage head."""
-    check_choice("schedule", schedule, ("paper", "rotate", "joint"))
+    check_choice("schedule", schedule, ("paper", "rotate", "joint", "auto"))
+    if schedule == "auto":  # in a short run jigsaws earn nothing, so they must be asked for
+        schedule = "joint" if grids == "auto" else "rotate"
     check_choice("jigsaw", jigsaw, (True, False))
     grids = [2 ** (count - stage) for stage in range(count)] if grids == "auto" else grids
     if not isinstance(grids, (list, tuple)) or len(grids) != count:
@@ -154,7 +159,7 @@ def _stage_updates(
 
 @register(
     loss_options={"schedule": "paper", "jigsaw": True, "grids": "auto"},
-    recipes={"default": {"head_lr": 1e-3, "schedule": "rotate"}, "pmg_paper": _PAPER_RECIPE},
+    recipes={"default": _DEFAULT_RECIPE, "pmg_paper": _PAPER_RECIPE},
     presets={"pmg_resnet50": {}, "pmg_vgg16_bn": {"backbone": "vgg16_bn.tv_in1k"}},
 )
 def pmg(

@@ -17,17 +17,17 @@ from fgvc_layers.training.loss import MAPLoss
 
 # Adam moves any weight by about the learning rate, so the rate must follow the weights' typical size.
 _RATE_PER_WEIGHT_SIZE = 1.5e-3
-_TOP_BOLDNESS = 4  # the top blocks alone bear a higher rate than the whole network does
+_TOP_BOLDNESS, _BATCH_NORM_BOLDNESS = 4, 1.5  # a ViT's top blocks and BatchNorm networks bear higher rates
 # Likewise a logit moves by the rate times the number of features. These are the moves to aim for.
 _FRESH_HEAD_STEP, _FITTED_HEAD_STEP, _MAX_HEAD_RATE = 1.5, 0.25, 3e-3
-_DECAY_STEPS = 12  # a ViT-B's depth, for which layer decays are usually quoted
+_LAYER_DECAY, _DECAY_STEPS = 0.8, 12  # decays are usually quoted for a ViT-B's twelve blocks
 
 
 @dataclass(frozen=True)
 class Recipe:
     """Everything about a training run but the model and the photos. docs/training.md describes each field.
 
-    `backbone_lr`, `head_lr` and `freeze_norms` may be "auto", which `resolved_for` turns into values.
+    Fields that take a `str` beside a number or a bool may be "auto", which `resolved_for` turns into values.
     `loss_options` holds keywords for the model's `losses`, such as PMG's `schedule` and `grids`.
     """
 
@@ -44,9 +44,9 @@ class Recipe:
     crop_pct: float = 0.875
     crop_mode: str = "center"
     min_crop_area: float = 0.0
-    trivial_augment: bool = False
+    trivial_augment: bool | str = False
     frozen_fit: bool = False
-    layer_decay: float = 1.0
+    layer_decay: float | str = 1.0
     freeze_norms: bool | str = False
     balance: bool = False
     flip: bool = True
@@ -60,11 +60,13 @@ class Recipe:
         check_choice("loss", self.loss, ("cross_entropy", "map"))
         check_choice("crop_mode", self.crop_mode, ("center", "squash"))
         check_choice("tune", self.tune, ("auto", "top", "all"))
-        check_choice("freeze_norms", self.freeze_norms, ("auto", True, False))
-        for name in ("trivial_augment", "frozen_fit", "balance", "flip"):
+        for name in ("freeze_norms", "trivial_augment"):
+            check_choice(name, getattr(self, name), ("auto", True, False))
+        for name in ("frozen_fit", "balance", "flip"):
             check_choice(name, getattr(self, name), (True, False))
         for name in ("warmup", "label_smoothing", "min_crop_area", "layer_decay"):
-            check_fraction(name, getattr(self, name))
+            if (name, getattr(self, name)) != ("layer_decay", "auto"):
+                check_fraction(name, getattr(self, name))
         if check_fraction("crop_pct", self.crop_pct) == 0:
             raise ValueError("crop_pct must be above 0, got 0")
         for name in ("backbone_lr", "head_lr", "weight_decay", "max_grad_norm"):
@@ -79,21 +81,26 @@ class Recipe:
         can_cache = self.frozen_fit and model.backbone.args.get("hsfa_blocks", 0) > 1
         if self.tune == "top" and not can_cache:
             raise ValueError("tune='top' needs frozen_fit, and a ViT with hsfa_blocks above 1; use 'all'")
-        values: dict[str, Any] = {"tune": "top" if can_cache and self.tune != "all" else "all"}
+        is_top, is_sgd = can_cache and self.tune != "all", self.optimizer == "sgd"
+        # A few epochs leave a pretrained BatchNorm network underfitted, unless all of it learns freely.
+        has_norms = any(map(has_statistics, batch_norms(model.backbone)))
+        boldness = _TOP_BOLDNESS if is_top else _BATCH_NORM_BOLDNESS if has_norms else 1
+        head_rate = (_FITTED_HEAD_STEP if self.frozen_fit else _FRESH_HEAD_STEP) / model.num_features
+        values: dict[str, Any] = {
+            "tune": "top" if is_top else "all",
+            "head_lr": 2e-3 if is_sgd else min(float(f"{head_rate:.1g}"), _MAX_HEAD_RATE),
+            "layer_decay": 1.0 if has_norms else _LAYER_DECAY,
+            "freeze_norms": has_norms,
+            "trivial_augment": not has_norms,
+        }
         if self.backbone_lr == "auto":
-            boldness = _TOP_BOLDNESS if values["tune"] == "top" else 1
-            values["backbone_lr"] = 2e-4 if self.optimizer == "sgd" else _backbone_rate(model, boldness)
-        if self.head_lr == "auto":
-            rate = (_FITTED_HEAD_STEP if self.frozen_fit else _FRESH_HEAD_STEP) / model.num_features
-            values["head_lr"] = 2e-3 if self.optimizer == "sgd" else min(float(f"{rate:.1g}"), _MAX_HEAD_RATE)
-        if self.freeze_norms == "auto":
-            values["freeze_norms"] = any(map(has_statistics, batch_norms(model.backbone)))
-        return replace(self, **values)
+            values["backbone_lr"] = 2e-4 if is_sgd else _backbone_rate(model, boldness)
+        return replace(self, **{name: x for name, x in values.items() if getattr(self, name) == "auto"})
 
     def make_optimizer(self, model: Classifier) -> torch.optim.Optimizer:
         resolved = self.resolved_for(model)
         backbone, new = model.parameter_groups(float(resolved.backbone_lr), float(resolved.head_lr))
-        groups = [*_decayed(backbone, model, self.layer_decay), new]
+        groups = [*_decayed(backbone, model, float(resolved.layer_decay)), new]
         if self.optimizer == "sgd":
             return torch.optim.SGD(groups, momentum=0.9, weight_decay=self.weight_decay, fused=True)
         # Transformers are fine-tuned without decay on their norms, biases and position tables.
@@ -165,9 +172,9 @@ DEFAULT_SETTINGS = {
     "crop_pct": 1.0,
     "crop_mode": "squash",
     "min_crop_area": 0.5,
-    "trivial_augment": True,
+    "trivial_augment": "auto",
     "frozen_fit": True,
-    "layer_decay": 0.8,
+    "layer_decay": "auto",
     "freeze_norms": "auto",
     "balance": True,
     "tune": "auto",

@@ -42,6 +42,7 @@ def progressive_step(
         schedule: "paper" makes S + 1 updates: each stage head on its jigsaw, then the concat head
             on the intact images. "joint" makes one, of all heads on the intact images. "rotate"
             makes two: one stage head's, taking turns by `iteration`, then the joint one.
+            "auto" is "rotate" if `grids` are given, and otherwise "joint".
         jigsaw: False shows every head the intact images.
         grids: Each stage head's jigsaw, shallow to deep; 1 leaves the image intact. "auto" is 2^(S - i).
 

@@ -61,7 +61,15 @@ def test_the_heads_rate_falls_as_its_input_widens_and_after_a_frozen_fit(feature
 
 
 @pytest.mark.parametrize(
-    "change", [{"epochs": -1}, {"head_lr": -1}, {"optimizer": "lion"}, {"crop_pct": 0}, {"flip": "no"}]
+    "change",
+    [
+        {"epochs": -1},
+        {"head_lr": -1},
+        {"optimizer": "lion"},
+        {"crop_pct": 0},
+        {"flip": "no"},
+        {"layer_decay": 2},
+    ],
 )
 def test_bad_fields(change):
     with pytest.raises(ValueError, match=f"{next(iter(change))} must"):
@@ -115,11 +123,19 @@ def test_the_order_of_the_groups_is_that_of_saved_runs():
     ]
 
 
-def test_only_norms_that_have_learned_are_frozen():
-    model, recipe = build("plain"), default_recipe("plain")
-    assert recipe.resolved_for(model).freeze_norms is False
+@pytest.mark.parametrize(("backbone", "has_norms"), [("resnet", True), ("convnext", False), ("swin", False)])
+def test_only_a_network_whose_batch_norms_have_learned_is_tuned_boldly(backbone, has_norms):
+    def choices(recipe):
+        found = recipe.resolved_for(model)
+        return found.backbone_lr, found.layer_decay, found.trivial_augment, found.freeze_norms
+
+    model, recipe = build("plain", backbone), default_recipe("plain")
+    for parameter in model.backbone.parameters():
+        parameter.data.fill_(0.04)
+    assert choices(recipe) == (6e-5, 0.8, True, False)
     model(torch.randn(2, 3, 64, 64))
-    assert recipe.resolved_for(model).freeze_norms is True
+    assert choices(recipe) == ((9e-5, 1, False, True) if has_norms else (6e-5, 0.8, True, False))
+    assert choices(replace(recipe, layer_decay=0.5, trivial_augment=True))[1:3] == (0.5, True)
 
 
 def test_balancing_makes_equal_logits_the_best_for_a_blank_photo_and_spares_even_data():

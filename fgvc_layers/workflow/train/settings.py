@@ -59,7 +59,8 @@ class Settings:
         defaults = dict(registered.loss_options)
         if recipe == "default":
             defaults |= {**_DEFAULT_MODEL, **DEFAULT_SETTINGS, **registered.recipes.get("default", {})}
-            if any(map(given.get, _AUGMENTATIONS)) or not given.get("pretrained_backbone", True):
+            augments = any(given.get(name, "auto") not in ("auto", 0) for name in _AUGMENTATIONS)
+            if augments or not given.get("pretrained_backbone", True):
                 defaults["tune"] = "all"  # cached tokens would not serve
         else:  # another method's recipe lends only its training
             lent = {k: v for k, v in METHODS[owners[recipe]].recipes[recipe].items() if k in RECIPE_FIELDS}

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from fgvc_layers import MAPLoss
+from fgvc_layers import MAPLoss, TrainStep
 from fgvc_layers.workflow.train.settings import Settings
 from tests import tiny
 
@@ -52,3 +52,19 @@ def test_the_backbone_looks_at_224_px_by_default():
 def test_unknown_names(method, recipe):
     with pytest.raises(ValueError, match="must be one of"):
         Settings(method, recipe, {}, None, {})
+
+
+@pytest.mark.parametrize(
+    ("given", "updates"), [({}, 1), ({"grids": [4, 2, 1]}, 2), ({"schedule": "paper"}, 4)]
+)
+def test_pmgs_default_makes_one_update_unless_jigsaws_are_asked_for(given, updates):
+    model, recipe = build("pmg", **given)
+    step = TrainStep(model, recipe.make_optimizer(model), **recipe.loss_options)
+    assert len(step(torch.randn(2, 3, 64, 64), torch.arange(2))) == updates
+
+
+@pytest.mark.parametrize(("recipe", "widths"), [("default", (128, 512)), ("pmg_paper", (512, 1024))])
+def test_only_the_default_recipe_narrows_pmgs_heads(recipe, widths):
+    given = {"backbone": "test_resnet", "img_size": 32, "pretrained_backbone": False}
+    model, _ = Settings("pmg", recipe, given, None, {}).build(2, 0)
+    assert (model.heads[0].project.conv.out_channels, model.heads[0].conv.out_channels) == widths

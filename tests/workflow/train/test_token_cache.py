@@ -153,6 +153,7 @@ def test_training_sees_the_prefix_and_a_fresh_half_of_the_patches():
     [
         ("plain", {}, "top"),
         ("focus", {"flip": False}, "top"),
+        ("plain", {"trivial_augment": "auto"}, "top"),
         ("plain", {"tune": "all"}, "all"),
         ("plain", {"hsfa_blocks": 0}, "all"),
         ("plain", {"frozen_fit": False}, "all"),
