@@ -16,9 +16,9 @@ from fgvc_layers.models.classifier import Classifier, Criterion, Forward, renewe
 from fgvc_layers.models.registry import register
 
 _CONCAT_WEIGHT = 2
-# For a few epochs of fine-tuning: the paper's heads alone cost more than a ResNet-18 does.
-_DEFAULT_RECIPE = {"batch_size": 16, "head_lr": 3e-3, "freeze_norms": False, "schedule": "auto"}
-_DEFAULT_RECIPE |= {"hidden_channels": 128, "feature_dim": 512}
+# The heads start at random, so they need more steps than a fitted classifier does, and cheap ones.
+_DEFAULT_RECIPE = {"epochs": 10, "batch_size": 16, "head_lr": 3e-3, "freeze_norms": False, "schedule": "auto"}
+_DEFAULT_RECIPE |= {"hidden_channels": 128, "feature_dim": 512}  # the paper's cost more than a ResNet-18
 PAPER_CROP = {"crop_pct": 448 / 550, "crop_mode": "squash"}
 _PAPER_RECIPE = {
     "epochs": 200,
