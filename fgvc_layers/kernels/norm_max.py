@@ -223,14 +223,12 @@ def _gradient_kernel(
     b, block = split_program(tl.cdiv(count, BLOCK_N) * across)
     n, c = span(block // across * BLOCK_N, BLOCK_N), span(block % across * BLOCK_C, BLOCK_C)
     winner = tl.load(index + b * channels + c, mask=c < channels, other=0)
-    result = tl.where(
-        n[:, None] == winner[None, :], load_vector(spikes + b * channels, c, channels)[None, :], 0.0
-    )
+    spike = load_vector(spikes + b * channels, c, channels)
+    result = tl.where(n[:, None] == winner[None, :], spike[None, :], 0.0)
     if MOMENTS:
         tile, _ = load_tile(x + b * stride_b, n, c, count, channels, stride_n, stride_c)
         tile -= load_vector(mean, c, channels)[None, :]
-        result += (
-            tile * load_vector(slope, c, channels)[None, :] + load_vector(intercept, c, channels)[None, :]
-        )
+        tile *= load_vector(slope, c, channels)[None, :]
+        result += tile + load_vector(intercept, c, channels)[None, :]
     target = grad_x + b * grad_stride_b + n[:, None] * grad_stride_n + c[None, :] * grad_stride_c
     tl.store(target, result, mask=(n < count)[:, None] & (c < channels)[None, :])

@@ -54,13 +54,9 @@ def _tile(tokens: Tensor) -> dict[str, Any]:
     if channels_first:  # adjacent tokens must fill a sector of memory
         block_n = max(block_n, min(16, (16384 if multiple > 1 else 8192) // block_c))
     block_n = fit(count, block_n)
-    return {
-        "BLOCK_N": block_n,
-        "BLOCK_C": block_c,
-        "MULTIPLE": multiple,
-        "STAGES": 1 if channels_first else 3,  # prefetching short runs halves the speed
-        "num_warps": min(max(block_n * block_c // _ELEMENTS_A_WARP, 2), 16),
-    }
+    ahead = 1 if channels_first else 3  # prefetching short runs halves the speed
+    warps = min(max(block_n * block_c // _ELEMENTS_A_WARP, 2), 16)
+    return {"BLOCK_N": block_n, "BLOCK_C": block_c, "MULTIPLE": multiple, "STAGES": ahead, "num_warps": warps}
 
 
 @triton.jit

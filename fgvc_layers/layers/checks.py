@@ -1,10 +1,16 @@
-"""Argument checks, worded alike everywhere: the rule, then the value received."""
+"""Checking and showing arguments. Errors are worded alike everywhere: the rule, then the value received."""
 
 from collections.abc import Collection, Sequence
 from numbers import Integral, Real
 from typing import Any
 
 from torch import Tensor
+
+
+def list_settings(layer: Any) -> str:
+    """A layer's `extra_repr`: its plain attributes."""
+    settings = {name: value for name, value in vars(layer).items() if name[0] != "_" and name != "training"}
+    return ", ".join(f"{name}={value!r}" for name, value in settings.items())
 
 
 def check_choice(name: str, value: object, choices: Collection[object]) -> None:
@@ -30,12 +36,10 @@ def check_fraction(name: str, value: Any) -> float:
 
 def check_pair(name: str, value: int | Sequence[int]) -> tuple[int, int]:
     """Read one count, or (rows, columns), as (rows, columns)."""
-    if not isinstance(value, (tuple, list)):
-        count = check_count(name, value)
-        return count, count
-    if len(value) != 2:
+    pair = value if isinstance(value, (tuple, list)) else (value, value)
+    if len(pair) != 2:
         raise ValueError(f"{name} must be an int or (rows, columns), got {value!r}")
-    return check_count(name, value[0]), check_count(name, value[1])
+    return check_count(name, pair[0]), check_count(name, pair[1])
 
 
 def check_tensor(name: str, value: object, *layouts: str, floating: bool = True) -> None:
@@ -53,8 +57,6 @@ def check_tensor(name: str, value: object, *layouts: str, floating: bool = True)
 
 def check_channels(x: Tensor, axis: int, in_channels: int) -> Tensor:
     if x.shape[axis] != in_channels:
-        raise ValueError(
-            f"input must have {in_channels} channels, got {x.shape[axis]}; match in_channels, "
-            "or give the map's layout as input_fmt"
-        )
+        fix = "match in_channels, or give the map's layout as input_fmt"
+        raise ValueError(f"input must have {in_channels} channels, got {x.shape[axis]}; {fix}")
     return x

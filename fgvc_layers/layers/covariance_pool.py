@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, fx, nn
 
-from fgvc_layers.layers.checks import check_channels, check_choice, check_count
+from fgvc_layers.layers.checks import check_channels, check_choice, check_count, list_settings
 from fgvc_layers.layers.layout import as_tokens, check_layout, without_autocast, working_dtype
 
 fx.wrap("as_tokens")
@@ -51,11 +51,7 @@ class CovariancePool(nn.Module):
         tokens = check_channels(as_tokens(x, self.num_prefix_tokens, self.input_fmt), 2, self.in_channels)
         return _second_order_pool(self.project(tokens), self.normalization, self.steps)
 
-    def extra_repr(self) -> str:
-        return (
-            f"normalization={self.normalization!r}, steps={self.steps}, "
-            f"num_prefix_tokens={self.num_prefix_tokens}, input_fmt={self.input_fmt!r}"
-        )
+    extra_repr = list_settings
 
 
 @fx.wrap

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 from torch.linalg import vector_norm
 
-from fgvc_layers.layers.checks import check_choice, check_count, check_tensor
+from fgvc_layers.layers.checks import check_choice, check_count, check_tensor, list_settings
 from fgvc_layers.layers.dispatch import is_eager_cpu, use_triton
 from fgvc_layers.layers.layout import as_tokens, check_layout, without_autocast, working_dtype
 
@@ -70,11 +70,7 @@ class FeatureFocusingAggregation(nn.Module):
             return _mean_of_real(kept, mask)
         return kept.flatten(1) if self.reduce == "flatten" else kept
 
-    def extra_repr(self) -> str:
-        return (
-            f"k={self.k}, similarity={self.similarity!r}, reduce={self.reduce!r}, "
-            f"num_prefix_tokens={self.num_prefix_tokens}, input_fmt={self.input_fmt!r}"
-        )
+    extra_repr = list_settings
 
 
 FFA = FeatureFocusingAggregation
@@ -95,10 +91,8 @@ def select_tokens(
     _check(tokens, similarity, mask)
     batch, count, channels = tokens.shape
     if check_count("k", k) > count:
-        raise ValueError(
-            f"k must not exceed the {count} tokens of an input {tuple(tokens.shape)} read as "
-            f"(B, N, C), got k={k}; lower k, or use a larger image or an earlier stage"
-        )
+        fix = "lower k, or use a larger image or an earlier stage"
+        raise ValueError(f"k must not exceed the {count} tokens of {tuple(tokens.shape)}, got k={k}; {fix}")
     if use_triton(tokens) and similarity != "l2" and mask is None and channels <= _KERNEL_CHANNELS:
         from fgvc_layers.kernels.score_topk import score_topk
 
@@ -193,10 +187,8 @@ def _check(tokens: Tensor, similarity: str, mask: Tensor | None) -> None:
         found = getattr(mask, "dtype", type(mask).__name__)
         raise TypeError(f"mask must be a bool tensor, True for real tokens, got {found}; use .bool()")
     if mask.shape != tokens.shape[:2]:
-        raise ValueError(
-            f"mask must be (B, N) = {tuple(tokens.shape[:2])}, or a map's (B, H, W), "
-            f"got {tuple(mask.shape)}; give one entry a patch, and none for prefix tokens"
-        )
+        found = f"got {tuple(mask.shape)}; give one entry a patch, and none for prefix tokens"
+        raise ValueError(f"mask must be (B, N) = {tuple(tokens.shape[:2])}, or a map's (B, H, W), {found}")
 
 
 @fx.wrap

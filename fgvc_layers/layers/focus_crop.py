@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, fx, nn
 
-from fgvc_layers.layers.checks import check_pair, check_tensor
+from fgvc_layers.layers.checks import check_pair, check_tensor, list_settings
 from fgvc_layers.layers.layout import working_dtype
 
 _SHARPNESS = 3  # weights are cubed, or a wide and faint background would outweigh a small subject
@@ -35,8 +35,7 @@ class FocusCrop(nn.Module):
     def forward(self, images: Tensor, scores: Tensor) -> Tensor:
         return _crop_and_resize(images, self.boxes(scores), self.size)
 
-    def extra_repr(self) -> str:
-        return f"size={self.size}"
+    extra_repr = list_settings
 
 
 @fx.wrap

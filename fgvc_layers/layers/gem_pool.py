@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor, fx, nn
 
+from fgvc_layers.layers.checks import list_settings
 from fgvc_layers.layers.layout import as_tokens, check_layout, working_dtype
 
 fx.wrap("as_tokens")
@@ -32,8 +33,7 @@ class GeMPool(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return _generalised_mean(as_tokens(x, self.num_prefix_tokens, self.input_fmt), self.p)
 
-    def extra_repr(self) -> str:
-        return f"num_prefix_tokens={self.num_prefix_tokens}, input_fmt={self.input_fmt!r}"
+    extra_repr = list_settings
 
 
 @fx.wrap

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
-from fgvc_layers.layers.checks import check_pair
+from fgvc_layers.layers.checks import check_pair, list_settings
 from fgvc_layers.layers.dispatch import is_exporting
 from fgvc_layers.layers.layout import as_map, as_tokens, check_layout, global_max, without_prefix
 
@@ -55,11 +55,7 @@ class HierarchicalStageAggregation(nn.Module):
         pools = list(self.pools)
         return _aggregate(stages, pools, self.one_pool_per_stage, self.num_prefix_tokens, self.input_fmt)
 
-    def extra_repr(self) -> str:
-        return (
-            f"output_size={self.output_size}, input_fmt={self.input_fmt!r}, "
-            f"num_prefix_tokens={self.num_prefix_tokens}"
-        )
+    extra_repr = list_settings
 
 
 @fx.wrap
@@ -68,9 +64,7 @@ def _aggregate(
 ) -> Tensor:
     stages = list(stages.values()) if isinstance(stages, dict) else stages
     if not isinstance(stages, (list, tuple)):
-        raise TypeError(
-            f"stages must be a list, tuple or dict, got {type(stages).__name__}; for one, pass [x]"
-        )
+        raise TypeError(f"stages must be a list, tuple or dict, got {type(stages).__name__}; try [x]")
     if not stages:
         raise ValueError("stages must hold at least one tensor, got none")
     pools = pools if one_per_stage else pools * len(stages)
@@ -96,10 +90,8 @@ class _NamedPool(nn.Module):
 
     def forward(self, stage: Tensor) -> Tensor:
         if stage.ndim == 3 and self.size != (1, 1):
-            raise ValueError(
-                f"output_size={self.size} needs 4-D maps, got tokens {tuple(stage.shape)}; "
-                "reshape them to a map, or use output_size=1"
-            )
+            shape, fix = tuple(stage.shape), "reshape them to a map, or use output_size=1"
+            raise ValueError(f"output_size={self.size} needs 4-D maps, got tokens {shape}; {fix}")
         x = stage[:, :, None].movedim(3, 1) if stage.ndim == 3 else as_map(stage, 0, self.input_fmt)
         if self.size == (1, 1):
             return global_max(x) if self.kind == "max" else x.mean((2, 3))
@@ -113,8 +105,7 @@ class _NamedPool(nn.Module):
             x = torch.stack([reduce(x.narrow(dim, start, end - start), dim) for start, end in bounds], dim)
         return x
 
-    def extra_repr(self) -> str:
-        return repr(self.kind)
+    extra_repr = list_settings
 
 
 HSFA = HierarchicalStageAggregation

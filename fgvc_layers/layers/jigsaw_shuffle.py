@@ -8,7 +8,7 @@ from einops import rearrange
 from torch import Tensor, fx, nn
 from torchvision import tv_tensors
 
-from fgvc_layers.layers.checks import check_fraction, check_pair, check_tensor
+from fgvc_layers.layers.checks import check_fraction, check_pair, check_tensor, list_settings
 from fgvc_layers.layers.dispatch import is_eager_cpu, use_triton
 
 
@@ -36,8 +36,7 @@ class JigsawShuffle(nn.Module):
     def forward(self, images: Tensor, *labels: Any) -> Any:
         return _shuffle(images, labels, self.grid, self.p, self.same_on_batch, self.training)
 
-    def extra_repr(self) -> str:
-        return f"grid={self.grid}, p={self.p}, same_on_batch={self.same_on_batch}"
+    extra_repr = list_settings
 
 
 @fx.wrap
@@ -75,20 +74,16 @@ def jigsaw(images: Tensor, grid: int | Sequence[int], permutation: Tensor) -> Te
     rows, columns = _check_grid(images, grid)
     check_tensor("permutation", permutation, "(B, T)", "(T)", floating=False)
     if permutation.shape != (expected := (*images.shape[:-3], rows * columns)):
-        raise ValueError(
-            f"permutation must have shape {expected}, a tile number for each of the {rows} x {columns} "
-            f"tiles of each image, got {tuple(permutation.shape)}"
-        )
+        rule = f"have shape {expected}, a tile number for each of the {rows} x {columns} tiles of each image"
+        raise ValueError(f"permutation must {rule}, got {tuple(permutation.shape)}")
     if permutation.is_floating_point() or permutation.is_complex() or permutation.dtype == torch.bool:
         raise TypeError(f"permutation must hold integers, got {permutation.dtype}; convert it with .long()")
     permutation = permutation.to(images.device, torch.int64)
     if is_eager_cpu(permutation):
         wrong = (permutation.sort().values != torch.arange(rows * columns)).any(-1)
         if wrong.any():
-            raise ValueError(
-                f"each row of permutation must hold the numbers 0 to {rows * columns - 1} once each, "
-                f"got {permutation[wrong][0].tolist()}"
-            )
+            rule = f"hold the numbers 0 to {rows * columns - 1} once each"
+            raise ValueError(f"each row of permutation must {rule}, got {permutation[wrong][0].tolist()}")
     return _rearrange_tiles(images, permutation, rows, columns)
 
 
@@ -133,10 +128,8 @@ def _gather_strips(
 
 def _check_grid(images: Tensor, grid: int | Sequence[int]) -> tuple[int, int]:
     check_tensor("images", images, "(B, C, H, W)", "(C, H, W)", floating=False)
-    rows, columns = check_pair("grid", grid)
-    if rows > images.shape[-2] or columns > images.shape[-1]:
-        raise ValueError(
-            f"grid must not exceed the image's {images.shape[-2]} x {images.shape[-1]} pixels, got "
-            f"{rows} x {columns}; use a coarser grid, and images laid out as (B, C, H, W)"
-        )
+    (rows, columns), (height, width) = check_pair("grid", grid), images.shape[-2:]
+    if rows > height or columns > width:
+        found = f"got {rows} x {columns}; use a coarser grid, and images laid out as (B, C, H, W)"
+        raise ValueError(f"grid must not exceed the image's {height} x {width} pixels, {found}")
     return rows, columns

@@ -23,14 +23,10 @@ def without_prefix(x: Tensor, num_prefix_tokens: int, input_fmt: str) -> Tensor:
     if not num_prefix_tokens:
         return x
     if x.ndim == 4:
-        raise ValueError(
-            f"a map has no prefix tokens, got shape {tuple(x.shape)} with num_prefix_tokens="
-            f"{num_prefix_tokens}; pass tokens (B, N, C), or set it to 0"
-        )
+        fix = f"pass tokens (B, N, C), or set num_prefix_tokens={num_prefix_tokens} to 0"
+        raise ValueError(f"a map has no prefix tokens, got shape {tuple(x.shape)}; {fix}")
     if num_prefix_tokens >= x.shape[1]:
-        raise ValueError(
-            f"num_prefix_tokens must be below the {x.shape[1]} tokens, got {num_prefix_tokens}; lower it"
-        )
+        raise ValueError(f"num_prefix_tokens must be below the {x.shape[1]} tokens, got {num_prefix_tokens}")
     return x[:, num_prefix_tokens:]
 
 
@@ -49,10 +45,8 @@ def as_map(x: Tensor, num_prefix_tokens: int = 0, input_fmt: str = "NCHW") -> Te
         return x if input_fmt == "NCHW" else rearrange(x, "b h w c -> b c h w")
     side = round(math.sqrt(x.shape[1]))
     if side * side != x.shape[1]:
-        raise ValueError(
-            f"tokens must fill a square grid, got {x.shape[1]} after {num_prefix_tokens} prefix tokens; "
-            "set num_prefix_tokens, or pass a 4-D map"
-        )
+        found = f"{x.shape[1]} after {num_prefix_tokens} prefix tokens"
+        raise ValueError(f"tokens must fill a square grid, got {found}; set num_prefix_tokens, or pass a map")
     return rearrange(x, "b (h w) c -> b c h w", h=side)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from fgvc_layers.layers.checks import check_choice, check_tensor
+from fgvc_layers.layers.checks import check_choice, check_tensor, list_settings
 from fgvc_layers.layers.layout import working_dtype
 
 
@@ -34,9 +34,8 @@ class MAPLoss(nn.Module):
     def forward(self, logits: Tensor, target: Tensor, parameters: Iterable[Tensor] | None = None) -> Tensor:
         check_tensor("logits", logits, "(B, num_classes)")
         check_tensor("target", target, "(B)", "(B, num_classes)", floating=False)
-        prediction = logits.to(working_dtype(logits))
-        if self.softmax:
-            prediction = prediction.softmax(1)
+        dtype = working_dtype(logits)
+        prediction = logits.softmax(1, dtype) if self.softmax else logits.to(dtype)
         losses = 0.5 * (prediction - _dense(target, prediction)).square().sum(1)
         loss = losses if self.reduction == "none" else getattr(losses, self.reduction)()
         if self.eta == 0:
@@ -46,8 +45,7 @@ class MAPLoss(nn.Module):
             raise ValueError(f"eta={self.eta} needs parameters, got none; pass model.parameters() each time")
         return loss + self.eta * sum(weight.to(working_dtype(weight)).square().sum() for weight in weights)
 
-    def extra_repr(self) -> str:
-        return f"eta={self.eta}, reduction={self.reduction!r}, softmax={self.softmax}"
+    extra_repr = list_settings
 
 
 def _dense(target: Tensor, like: Tensor) -> Tensor:

@@ -284,3 +284,8 @@ def test_on_another_stream_and_the_last_device(layer):
         actual = output_and_gradient(layer, x)
     torch.cuda.synchronize(other)
     assert_same(actual, expected)
+
+
+@pytest.mark.parametrize("layer", [FFA(5, "l2", "mean", 1, "NHWC"), JigsawShuffle((2, 3), 0.5), FocusCrop(7)])
+def test_a_repr_builds_the_layer_again(layer):
+    assert vars(eval(repr(layer), {type(layer).__name__: type(layer)})) == vars(layer)
