@@ -80,7 +80,7 @@ def run_probe(data, seed, side):
 
 def run_ours(data, seed, **settings):
     with tempfile.TemporaryDirectory() as folder:
-        start, curve, log = time.perf_counter(), {}, logging.getLogger("fgvc_layers.workflow.train.stages")
+        start, curve, log = time.perf_counter(), {}, logging.getLogger("fgvc_layers")
 
         def watch(_):
             """`train` logs a line once it has saved an epoch."""

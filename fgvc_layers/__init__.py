@@ -8,47 +8,17 @@ from fgvc_layers.layers.gem_pool import GeMPool
 from fgvc_layers.layers.hsfa import HSFA, HierarchicalStageAggregation
 from fgvc_layers.layers.jigsaw_shuffle import JigsawShuffle
 from fgvc_layers.layers.stage_head import PMGStageHead
-from fgvc_layers.models import (
-    Backbone,
-    Classifier,
-    focus,
-    from_official_pmg,
-    load,
-    plain,
-    pmg,
-    register,
-    save,
-    transifc,
-    transifc_plus,
-)
+from fgvc_layers.models import focus, from_official_pmg, load, plain, pmg, save, transifc, transifc_plus
+from fgvc_layers.models.backbone import Backbone
+from fgvc_layers.models.classifier import Classifier
+from fgvc_layers.models.registry import register
 from fgvc_layers.training import MAPLoss, PredictStep, TrainStep, progressive_step
 
-__version__ = "0.8.0"
+__version__ = "0.8.1"
 
-__all__ = [
-    "FFA",
-    "HSFA",
-    "Backbone",
-    "Classifier",
-    "CovariancePool",
-    "FeatureFocusingAggregation",
-    "FocusCrop",
-    "GeMPool",
-    "HierarchicalStageAggregation",
-    "JigsawShuffle",
-    "MAPLoss",
-    "PMGStageHead",
-    "PredictStep",
-    "TrainStep",
-    "focus",
-    "from_official_pmg",
-    "functional",
-    "load",
-    "plain",
-    "pmg",
-    "progressive_step",
-    "register",
-    "save",
-    "transifc",
-    "transifc_plus",
-]
+__all__ = ["FFA", "HSFA", "FeatureFocusingAggregation", "HierarchicalStageAggregation"]  # TransIFC's layers
+__all__ += ["JigsawShuffle", "PMGStageHead"]  # PMG's
+__all__ += ["CovariancePool", "FocusCrop", "GeMPool", "functional"]
+__all__ += ["focus", "from_official_pmg", "load", "plain", "pmg", "save", "transifc", "transifc_plus"]
+__all__ += ["Backbone", "Classifier", "register"]  # for a method of your own
+__all__ += ["MAPLoss", "PredictStep", "TrainStep", "progressive_step"]

@@ -22,6 +22,7 @@ try:
 
     from fgvc_layers import workflow
     from fgvc_layers.workflow.outputs import printable
+    from fgvc_layers.workflow.progress import log
     from fgvc_layers.workflow.scores import with_interval
     from fgvc_layers.workflow.train.settings import recipe_owners
 except ModuleNotFoundError as error:
@@ -53,7 +54,6 @@ def main() -> None:
     """Run the command line. Bad input gets one line on stderr and a non-zero exit."""
     handler = logging.StreamHandler()
     handler.format = lambda record: printable(record.getMessage())  # type: ignore[method-assign]
-    log = logging.getLogger("fgvc_layers")
     log.setLevel(logging.INFO)
     log.handlers, log.propagate = [handler], False
     # Pillow warns at half its pixel limit, which a phone's photo can reach. The limit itself stays.
@@ -152,8 +152,7 @@ def evaluate(
 ) -> None:
     """Measure accuracy on labelled photos."""
     options = {name: value for name, value in locals().items() if name != "as_json"}
-    options["columns"] = _parse_columns(columns)
-    result = workflow.evaluate(**options)
+    result = workflow.evaluate(**options | {"columns": _parse_columns(columns)})
     if as_json:
         print(json.dumps(asdict(result)))
         return
@@ -222,7 +221,7 @@ def _naming_skipped() -> Iterator[Callable[[str], None]]:
 
     def on_skip(reason: str) -> None:
         skipped.append(reason)
-        logging.getLogger("fgvc_layers").warning(reason)
+        log.warning(reason)
 
     yield on_skip
     if skipped:

@@ -196,10 +196,8 @@ def _name_of(backbone: str | nn.Module) -> str:
     if not isinstance(backbone, str):
         raise TypeError(f"backbone must be a timm name or an nn.Module, got {type(backbone).__name__}")
     if backbone.startswith(USER_MODULE):
-        raise ValueError(
-            f"this model's backbone is a user-supplied {backbone.removeprefix(USER_MODULE)}; "
-            "open it in Python, with load(folder, backbone=a_fresh_one)"
-        )
+        fix = "open it in Python, with load(folder, backbone=a_fresh_one)"
+        raise ValueError(f"this model's backbone is a user-supplied {backbone[len(USER_MODULE) :]}; {fix}")
     return backbone
 
 
@@ -228,13 +226,9 @@ def check_images(images: Tensor, input_size: Sequence[int], is_fixed: bool) -> T
     check_tensor("images", images, "(B, C, H, W)")
     channels, height, width = input_size
     if images.shape[1] != channels:
-        raise ValueError(
-            f"images must be (B, {channels}, H, W), got {tuple(images.shape)}; "
-            "put channels second, or build the model with another in_chans"
-        )
+        fix = "put channels second, or build the model with another in_chans"
+        raise ValueError(f"images must be (B, {channels}, H, W), got {tuple(images.shape)}; {fix}")
     if is_fixed and images.shape[2:] != (height, width):
-        raise ValueError(
-            f"this model takes {height} x {width} px images only, got {tuple(images.shape)}; "
-            "resize them, or build the model with another img_size"
-        )
+        found = f"got {tuple(images.shape)}; resize them, or build the model with another img_size"
+        raise ValueError(f"this model takes {height} x {width} px images only, {found}")
     return images

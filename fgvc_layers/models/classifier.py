@@ -104,11 +104,8 @@ class Classifier(nn.Module, ABC):
 
     def classifier_inputs(self, features: Tensor) -> list[Tensor]:
         """The input of each layer in `classifiers()`, given `forward_features`' result in eval mode."""
-        layers = list(self.classifiers().values())
-        if type(self).forward_head is Classifier.forward_head and self.get_classifier() in layers:
-            return [features]
-        with recording(layers, lambda layer, inputs, output: inputs[0]) as calls:
-            self.forward_head(features)  # a subclass has changed the head, and not overridden this method
+        with recording(layers := self.classifiers().values(), lambda _, inputs, output: inputs[0]) as calls:
+            self.forward_head(features)
         return [torch.stack(calls[layer], 1).flatten(1, -2).mean(1) for layer in layers]
 
     def losses(

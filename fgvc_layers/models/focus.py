@@ -41,8 +41,7 @@ class Focus(Classifier):
     def forward_head(self, features: Tensor, pre_logits: bool = False) -> Tensor:
         if pre_logits or not self.num_classes:
             return features
-        first, second = self.named_logits(self.drop(features)).values()
-        return first + second
+        return torch.add(*self.named_logits(self.drop(features)).values())
 
     def named_logits(self, features: Tensor) -> dict[str, Tensor]:
         parts = features.split(self.backbone.num_features, dim=1)

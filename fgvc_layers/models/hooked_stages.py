@@ -23,10 +23,8 @@ class HookedStages:
         known = [name for name, _ in net.named_modules() if name]
         if not isinstance(stages, (list, tuple)) or not stages or not all(name in known for name in stages):
             depth = 1 if len(list(net.children())) > 4 else 2
-            raise ValueError(
-                f"stages must list the submodules whose outputs are the stages, got {stages!r}; choose among "
-                f"{[name for name in known if name.count('.') < depth][:24]}, or any of named_modules()"
-            )
+            fix = f"choose among {[n for n in known if n.count('.') < depth][:24]}, or any of named_modules()"
+            raise ValueError(f"stages must list the submodules that give the stages, got {stages!r}; {fix}")
         self.stages = list(stages)
         outputs = _outputs(net, self.stages, image)
         self.layout = _layout_of(outputs, image.shape[2:])

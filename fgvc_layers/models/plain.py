@@ -40,9 +40,8 @@ class Plain(Classifier):
         return self.pool(as_tokens(self.backbone(images)[-1]))
 
     def replace_classifier(self, num_classes: int) -> None:
-        self.fc = self.new_linear(
-            self.backbone.widths if self.backbone.pooled else self.num_features, num_classes
-        )
+        widths = self.backbone.widths if self.backbone.pooled else [self.num_features]
+        self.fc = self.new_linear(widths, num_classes)
 
 
 @register(recipes={"default": {"hsfa_blocks": "auto"}})

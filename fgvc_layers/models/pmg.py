@@ -20,15 +20,8 @@ _CONCAT_WEIGHT = 2
 _DEFAULT_RECIPE = {"epochs": 10, "batch_size": 16, "head_lr": 3e-3, "freeze_norms": False, "schedule": "auto"}
 _DEFAULT_RECIPE |= {"hidden_channels": 128, "feature_dim": 512}  # the paper's cost more than a ResNet-18
 PAPER_CROP = {"crop_pct": 448 / 550, "crop_mode": "squash"}
-_PAPER_RECIPE = {
-    "epochs": 200,
-    "batch_size": 16,
-    "optimizer": "sgd",
-    "backbone_lr": 2e-4,
-    "head_lr": 2e-3,
-    "weight_decay": 5e-4,
-    **PAPER_CROP,
-}
+_PAPER_RECIPE = {"epochs": 200, "batch_size": 16, **PAPER_CROP}
+_PAPER_RECIPE |= {"optimizer": "sgd", "backbone_lr": 2e-4, "head_lr": 2e-3, "weight_decay": 5e-4}
 
 
 class PMG(Classifier):
@@ -94,7 +87,7 @@ class PMG(Classifier):
         return torch.stack([head(x) for head, x in self._heads_and_inputs(self.drop(features))])
 
     def classifier_inputs(self, features: Tensor) -> list[Tensor]:
-        return [head[:-1](x) for head, x in self._heads_and_inputs(features)]
+        return [head[:-1](x) for head, x in self._heads_and_inputs(features)]  # `combine` may skip some heads
 
     def _heads_and_inputs(self, features: Tensor) -> list[tuple[Any, Tensor]]:
         stages = zip(self.heads, features.split(self.feature_dim, dim=1), strict=True)

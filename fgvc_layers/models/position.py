@@ -22,10 +22,8 @@ def add_position_embedding(backbone: Backbone, kind: str) -> str:
     if patches is None:
         if kind in ("auto", "none"):
             return "none"
-        raise ValueError(
-            f"pos_embed={kind!r} needs a backbone with a patch projection and no position embedding, "
-            f"given by its timm name, got {backbone.args['backbone']!r}; use 'auto' or 'none'"
-        )
+        rule = "a backbone with a patch projection and no position embedding, given by its timm name"
+        raise ValueError(f"pos_embed={kind!r} needs {rule}, got {backbone.args['backbone']!r}; use 'auto'")
     # It lives on the projection itself, so that copies and replicas of the model each add their own.
     projection = backbone.net.patch_embed
     if kind == "sine":

@@ -94,10 +94,8 @@ def register(  # type: ignore[misc]
 
 def method_of(model: Classifier) -> str:
     if "architecture" not in model.pretrained_cfg:
-        raise ValueError(
-            f"this {type(model).__name__} could not be opened again, since no registered factory built it; "
-            "build it in a function marked @register"
-        )
+        why = "no registered factory built it; build it in a function marked @register"
+        raise ValueError(f"this {type(model).__name__} could not be opened again, since {why}")
     return model.pretrained_cfg["architecture"].removeprefix(ARCHITECTURE_PREFIX)
 
 

@@ -108,8 +108,8 @@ def check_rebuilds(model: Classifier) -> None:
 
 def _outputs(model: Classifier, tensors: dict[str, Tensor], image: Tensor) -> Tensor:
     """The logits, and what the classifiers read, since one that is still zero would hide that."""
-    reading = recording(model.classifiers().values(), lambda layer, inputs, output: inputs[0])
-    with reading as calls, evaluating(model), torch.random.fork_rng(devices=[]):
+    hooked = recording(model.classifiers().values(), lambda layer, inputs, output: inputs[0])
+    with hooked as calls, evaluating(model), torch.random.fork_rng(devices=[]):
         logits = torch.func.functional_call(model, tensors, image)
     return torch.cat([logits.flatten(), *(x.flatten() for inputs in calls.values() for x in inputs)])
 
@@ -127,14 +127,11 @@ def load(folder: str | os.PathLike[str], backbone: nn.Module | None = None) -> C
     for name in (CONFIG_FILE, WEIGHTS_FILE):
         if not (folder / name).is_file():
             raise FileNotFoundError(f"{folder} is not a saved model: it has no {name}")
-    try:
-        config = json.loads((folder / CONFIG_FILE).read_bytes())
+    with reading(folder / CONFIG_FILE) as config:
         cfg, name = config["pretrained_cfg"], config["architecture"].removeprefix(ARCHITECTURE_PREFIX)
         # timm's `save_for_hf` writes no version, and keeps our arguments in `pretrained_cfg`.
         version = FORMAT_VERSION if "factory_args" in cfg else config["fgvc_layers_format"]
         args = cfg.get("factory_args") or config["model_args"]
-    except (KeyError, TypeError, ValueError) as error:
-        raise ValueError(f"{folder / CONFIG_FILE} is damaged, or not from fgvc_layers: {error!r}") from error
     check_format(version, folder)
     if name not in METHODS:
         raise ValueError(f"{folder} holds the method {name!r}; first import the file that registers it")
@@ -151,6 +148,15 @@ def load(folder: str | os.PathLike[str], backbone: nn.Module | None = None) -> C
     restore_config(model, config | cfg)
     model.folder, model.unknown_check = folder.resolve(), read_tensors(folder / UNKNOWN_FILE)[0]
     return model.eval()
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[Any]:
+    """Yield a JSON file's content, and name the file if that, or what is looked up in it, is wrong."""
+    try:
+        yield json.loads(path.read_bytes())
+    except (KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"{path} is damaged, or not from fgvc_layers: {error!r}") from error
 
 
 def check_format(version: object, folder: Path) -> None:

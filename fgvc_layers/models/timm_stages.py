@@ -122,10 +122,8 @@ def create_network(
         net = timm.create_model(name, drop_path_rate=rate, **options)
     except OSError as error:
         cause = str(error).partition("\n")[0] or type(error).__name__
-        raise OSError(
-            f"cannot get the weights of the backbone {name!r} ({cause}); check the connection, or "
-            "choose another with --backbone, such as local-dir:FOLDER"
-        ) from error
+        fix = "check the connection, or choose another with --backbone, such as local-dir:FOLDER"
+        raise OSError(f"cannot get the weights of the backbone {name!r} ({cause}); {fix}") from error
     except (TypeError, AssertionError) as error:
         if "drop_path_rate" not in str(error):
             raise

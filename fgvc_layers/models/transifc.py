@@ -17,23 +17,13 @@ from fgvc_layers.models.classifier import Classifier, renewed
 from fgvc_layers.models.position import add_position_embedding
 from fgvc_layers.models.registry import register
 
-_DEFAULT_BACKBONE = "swin_base_patch4_window12_384.ms_in22k"
+_SWIN_T, _SWIN_B = "swin_tiny_patch4_window7_224.ms_in1k", "swin_base_patch4_window12_384.ms_in22k"
 _PAPERS_K, _TOKENS_FOR_EACH_KEPT = 30, 5
-_PAPER_RECIPE = {
-    "epochs": 30,  # the paper gives no number
-    "batch_size": 8,
-    "optimizer": "adamw",
-    "backbone_lr": 1e-4,
-    "head_lr": 1e-4,
-    "weight_decay": 0.05,
-    "loss": "map",
-    "similarity": "l2",
-    "reduce": "flatten",
-    "last_average": False,
-    "branch_norm": False,
-}
+_PAPER_MODEL = {"similarity": "l2", "reduce": "flatten", "last_average": False, "branch_norm": False}
+_PAPER_RECIPE = {"epochs": 30, "batch_size": 8, "loss": "map"}  # the paper gives no number of epochs
+_PAPER_RECIPE |= {"optimizer": "adamw", "backbone_lr": 1e-4, "head_lr": 1e-4, "weight_decay": 0.05}
 _REGISTRATION = {
-    "recipes": {"transifc_paper": _PAPER_RECIPE},
+    "recipes": {"transifc_paper": _PAPER_RECIPE | _PAPER_MODEL},
     "former_defaults": {"residual": False},
     # Models were once saved with a pool_size that pool="ffa" ignored.
     "migrate": lambda args: args | {"pool_size": 1} if args.get("pool") == "ffa" else args,
@@ -89,24 +79,14 @@ class TransIFC(Classifier):
         branches = [norm(branch) for norm, branch in zip(self.norms, branches, strict=True)]
         return torch.cat(branches if pooled is None else [*branches, pooled], dim=1)
 
-    def forward_head(self, features: Tensor, pre_logits: bool = False) -> Tensor:
+    def forward_head(self, features: Tensor, pre_logits: bool = False) -> Any:
         if pre_logits or not self.num_classes:
             return features
-        branches, pooled = self._split(features)
-        if not self.residual:
-            return self.head(branches)
-        return self.fc(pooled) + self.head(branches) if self.branch_widths else self.fc(pooled)
-
-    def _split(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        return features[:, : sum(self.branch_widths)], features[:, sum(self.branch_widths) :]
-
-    def classifier_inputs(self, features: Tensor) -> list[Tensor]:
-        branches, pooled = self._split(features)
-        inputs = [pooled] if self.residual else []
-        return [*inputs, self.head[:-1](branches)] if self.branch_widths else inputs
+        parts = [self.head(features[:, : sum(self.branch_widths)])] if self.branch_widths else []
+        return sum([*self.named_logits(features).values(), *parts])
 
     def named_logits(self, features: Tensor) -> dict[str, Tensor]:
-        return {"backbone": self.fc(self._split(features)[1])} if self.residual else {}
+        return {"backbone": self.fc(features[:, sum(self.branch_widths) :])} if self.residual else {}
 
     def overlays(self, images: Tensor) -> dict[str, Tensor]:
         if self.ffa is None:
@@ -156,22 +136,15 @@ def _resolve_k(options: dict[str, Any], backbone: Backbone, selecting: list[int]
     given = [check_count("k", value) for value in given]
     for stage, (value, count) in enumerate(zip(given, counts, strict=True)):
         if value > count and stage in selecting and not options["shrink_k"]:
-            raise ValueError(
-                f"k must not exceed the {count} tokens of stage {stage} at img_size="
-                f"{backbone.args['img_size']}, got {value}; lower it, raise img_size, or use k='auto'"
-            )
+            where = f"stage {stage} at img_size={backbone.args['img_size']}"
+            fix = "lower it, raise img_size, or use k='auto'"
+            raise ValueError(f"k must not exceed the {count} tokens of {where}, got {value}; {fix}")
     return given
 
 
-@register(
-    **_REGISTRATION,
-    presets={
-        "transifc_swin_tiny": {"backbone": "swin_tiny_patch4_window7_224.ms_in1k"},
-        "transifc_swin_base": {},
-    },
-)
+@register(**_REGISTRATION, presets={"transifc_swin_tiny": {"backbone": _SWIN_T}, "transifc_swin_base": {}})
 def transifc(
-    backbone: str | nn.Module = _DEFAULT_BACKBONE,
+    backbone: str | nn.Module = _SWIN_B,
     num_classes: int = 1000,
     *,
     ffa: bool = True,
@@ -223,11 +196,7 @@ def transifc(
 
 @register(**_REGISTRATION, presets={"transifc_plus_swin_base": {}})
 def transifc_plus(
-    backbone: str | nn.Module = _DEFAULT_BACKBONE,
-    num_classes: int = 1000,
-    *,
-    pool: str = "ffa",
-    **options: Any,
+    backbone: str | nn.Module = _SWIN_B, num_classes: int = 1000, *, pool: str = "ffa", **options: Any
 ) -> TransIFC:
     """Build TransIFC+: `transifc`, with FFA in place of each of HSFA's max pools.
 

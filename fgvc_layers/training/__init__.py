@@ -1,6 +1,6 @@
 """Training and prediction steps, the loss, the recipes and the frozen fit. Nothing here reads a file."""
 
 from fgvc_layers.training.loss import MAPLoss
-from fgvc_layers.training.recipes import Recipe, default_recipe
+from fgvc_layers.training.recipes import Recipe
 from fgvc_layers.training.steps import PredictStep, TrainStep
 from fgvc_layers.training.update import progressive_step

@@ -60,21 +60,17 @@ class Recipe:
         check_choice("loss", self.loss, ("cross_entropy", "map"))
         check_choice("crop_mode", self.crop_mode, ("center", "squash"))
         check_choice("tune", self.tune, ("auto", "top", "all"))
-        for name in ("freeze_norms", "trivial_augment"):
-            check_choice(name, getattr(self, name), ("auto", True, False))
-        for name in ("frozen_fit", "balance", "flip"):
-            check_choice(name, getattr(self, name), (True, False))
-        for name in ("warmup", "label_smoothing", "min_crop_area", "layer_decay"):
-            if (name, getattr(self, name)) != ("layer_decay", "auto"):
-                check_fraction(name, getattr(self, name))
-        if check_fraction("crop_pct", self.crop_pct) == 0:
+        given = {name: x for name, x in vars(self).items() if not (name in _ADAPTIVE and x == "auto")}
+        for name, value in given.items():
+            if name in ("freeze_norms", "trivial_augment", "frozen_fit", "balance", "flip"):
+                check_choice(name, value, ("auto", True, False) if name in _ADAPTIVE else (True, False))
+            elif name in ("warmup", "label_smoothing", "min_crop_area", "layer_decay", "crop_pct"):
+                check_fraction(name, value)
+        for name in given.keys() & {"backbone_lr", "head_lr", "weight_decay", "max_grad_norm"}:
+            if not isinstance(given[name], Real) or not 0 <= given[name] < math.inf:
+                raise ValueError(f"{name} must be a finite number of at least 0, got {given[name]!r}")
+        if self.crop_pct == 0:
             raise ValueError("crop_pct must be above 0, got 0")
-        for name in ("backbone_lr", "head_lr", "weight_decay", "max_grad_norm"):
-            value = getattr(self, name)
-            if value == "auto" and name.endswith("_lr"):
-                continue
-            if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
-                raise ValueError(f"{name} must be a finite number of at least 0, got {value!r}")
 
     def resolved_for(self, model: Classifier) -> "Recipe":
         """This recipe with a value for each "auto". SGD takes the rates of PMG's paper."""
@@ -160,24 +156,12 @@ def has_statistics(norm: Any) -> bool:
 
 
 RECIPE_FIELDS = frozenset(entry.name for entry in fields(Recipe)) - {"loss_options"}
+_ADAPTIVE = ("backbone_lr", "head_lr", "layer_decay", "freeze_norms", "trivial_augment", "tune")
 DEFAULT_SETTINGS = {
-    "epochs": 4,
-    "batch_size": 8,
-    "optimizer": "adamw",
-    "backbone_lr": "auto",
-    "head_lr": "auto",
-    "weight_decay": 0.05,
-    "warmup": 0.08,
-    "max_grad_norm": 1.0,
-    "crop_pct": 1.0,
-    "crop_mode": "squash",
-    "min_crop_area": 0.5,
-    "trivial_augment": "auto",
-    "frozen_fit": True,
-    "layer_decay": "auto",
-    "freeze_norms": "auto",
-    "balance": True,
-    "tune": "auto",
+    **{"epochs": 4, "batch_size": 8, "frozen_fit": True, "balance": True},
+    **{"optimizer": "adamw", "weight_decay": 0.05, "warmup": 0.08, "max_grad_norm": 1.0},
+    **{"crop_pct": 1.0, "crop_mode": "squash", "min_crop_area": 0.5},
+    **dict.fromkeys(_ADAPTIVE, "auto"),
 }
 
 
@@ -189,13 +173,3 @@ def recipe_from(settings: Mapping[str, Any]) -> Recipe:
     """The recipe among settings that may hold a factory's arguments too."""
     options = {key: settings[key] for key in sorted(loss_option_names() & settings.keys())}
     return Recipe(**{key: settings[key] for key in RECIPE_FIELDS & settings.keys()}, loss_options=options)
-
-
-def default_recipe(method: str) -> Recipe:
-    """The recipe that `fgvc-layers train` uses for a method.
-
-    >>> default_recipe("pmg").optimizer
-    'adamw'
-    """
-    check_choice("method", method, tuple(METHODS))
-    return recipe_from({**DEFAULT_SETTINGS, **METHODS[method].recipes.get("default", {})})

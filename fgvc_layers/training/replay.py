@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -69,26 +70,19 @@ class Replay:
 
 
 class DeviceRates:
-    """Inside `with`, an optimiser's learning rates are device tensors, which a replay reads afresh."""
+    """Inside `in_use`, an optimiser's learning rates are device tensors, which a replay reads afresh."""
 
     def __init__(self, optimizer: Optimizer, device: torch.device) -> None:
         inner = getattr(optimizer, "optimizer", optimizer)  # accelerate wraps it
         if not isinstance(inner, (SGD, Adam)) or not all(g.get("fused") for g in optimizer.param_groups):
-            raise ValueError(
-                "compile=True on CUDA needs SGD, Adam or AdamW with fused=True, since others fix their "
-                f"learning rate in the graph; got {type(inner).__name__}(fused={inner.defaults.get('fused')})"
-            )
+            found = f"{type(inner).__name__}(fused={inner.defaults.get('fused')}), which would fix its rate"
+            raise ValueError(f"compile=True on CUDA needs SGD, Adam or AdamW with fused=True, got {found}")
         self._optimizer = optimizer
         self._rates = [torch.zeros((), device=device, dtype=torch.float32) for _ in optimizer.param_groups]
 
-    def __enter__(self) -> None:
-        groups = self._optimizer.param_groups
-        self._originals: list[dict] = [{k: g[k] for k in ("lr", "capturable") if k in g} for g in groups]
-        for group, rate in zip(groups, self._rates, strict=True):
-            group["lr"] = rate.fill_(group["lr"])
-            if "capturable" in group:
-                group["capturable"] = True
-
-    def __exit__(self, *_: object) -> None:
-        for group, original in zip(self._optimizer.param_groups, self._originals, strict=True):
-            group.update(original)
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        with ExitStack() as undo:
+            for group, rate in zip(self._optimizer.param_groups, self._rates, strict=True):
+                undo.enter_context(patch.dict(group, lr=rate.fill_(group["lr"]), capturable=True))
+            yield

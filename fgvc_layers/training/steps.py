@@ -75,7 +75,7 @@ class TrainStep(_Step):
             raise TypeError(f"{name} takes no {sorted(unknown)}; schedule, jigsaw and grids are for PMG only")
         if isinstance(owner, Classifier):
             owner.losses_variant(iteration=0, **options)  # refuses bad values
-        self._rates = nullcontext() if self.replay is None else DeviceRates(optimizer, self._device)
+        self._rates = nullcontext if self.replay is None else DeviceRates(optimizer, self._device).in_use
 
     def __call__(self, images: Tensor, labels: Tensor) -> Tensor:
         options = {**self._options, "iteration": self.iteration}
@@ -88,7 +88,7 @@ class TrainStep(_Step):
             return torch.stack(self._update(losses_of(*batch), images.device))
 
         variant = self._kind.losses_variant(self._owner, **options)
-        with self._rates:
+        with self._rates():
             losses = self._run(train, images, labels, variant=variant)
         self.iteration += 1
         return losses
@@ -110,12 +110,13 @@ class PredictStep(_Step):
         self._autocast_dtype = autocast_dtype
 
     @torch.no_grad()
-    def __call__(self, images: Tensor, **forward_options: Hashable) -> Tensor:
+    def __call__(self, images: Tensor, *, method: str = "__call__", **forward_options: Hashable) -> Tensor:
+        """`method` names another of the model's methods to run, such as "forward_features"."""
         if self.model.training:
             raise ValueError("the model must be in eval mode, got one in train mode; call model.eval()")
 
         def predict(images: Tensor) -> Tensor:
             with autocast_to(self._autocast_dtype, images.device):
-                return self.model(images, **forward_options)
+                return getattr(self.model, method)(images, **forward_options)
 
-        return self._run(predict, images, variant=tuple(forward_options.items()))
+        return self._run(predict, images, variant=(method, *forward_options.items()))

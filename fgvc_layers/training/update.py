@@ -99,19 +99,15 @@ class Update:
     def _descend(self, loss: Tensor) -> None:
         # None, not zero: momentum and weight decay would go on moving heads that this update skips.
         self.optimizer.zero_grad(set_to_none=True)
-        scaled = loss if self.scaler is None else self.scaler.scale(loss)
-        (self.backward or Tensor.backward)(scaled)
+        scaler = self.scaler or torch.amp.GradScaler(enabled=False)
+        (self.backward or Tensor.backward)(scaler.scale(loss))
         if self.max_grad_norm is not None:
-            if self.scaler is not None:
-                self.scaler.unscale_(self.optimizer)
+            scaler.unscale_(self.optimizer)
             parameters = [p for group in self.optimizer.param_groups for p in group["params"]]
             nn.utils.clip_grad_norm_(parameters, self.max_grad_norm)
         _start_momentum(self.optimizer)
-        if self.scaler is None:
-            self.optimizer.step()
-        else:
-            self.scaler.step(self.optimizer)
-            self.scaler.update()
+        scaler.step(self.optimizer)
+        scaler.update()
         # An autocast block around the caller would reuse its casts of the old weights.
         torch.clear_autocast_cache()
 

@@ -1,6 +1,5 @@
 """Photos as feature vectors."""
 
-import logging
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -10,8 +9,7 @@ import numpy as np
 from fgvc_layers.workflow.data.files import Photo, StrPath, find_photos
 from fgvc_layers.workflow.inference import FeatureReader, ModelOrFolder, open_model
 from fgvc_layers.workflow.outputs import check_output, writing
-
-_log = logging.getLogger(__name__)
+from fgvc_layers.workflow.progress import log
 
 
 def embed(
@@ -23,7 +21,7 @@ def embed(
     batch_size: int | None = None,
     compile: bool = False,
     precision: str = "auto",
-    on_skip: Callable[[str], object] | None = _log.warning,
+    on_skip: Callable[[str], object] | None = log.warning,
 ) -> None:
     """Write the arrays `paths` (N,) and `features` (N, D) into `out`. The options are `predict_each`'s."""
     check_output(out, overwrite, ".npz")

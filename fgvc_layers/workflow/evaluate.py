@@ -1,6 +1,5 @@
 """Measuring a model on labelled photos."""
 
-import logging
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -18,10 +17,9 @@ from fgvc_layers.workflow.data.samples import match_classes
 from fgvc_layers.workflow.data.tables import write_table
 from fgvc_layers.workflow.inference import FeatureReader, ModelOrFolder, class_names, open_model
 from fgvc_layers.workflow.outputs import check_output
+from fgvc_layers.workflow.progress import log
 from fgvc_layers.workflow.scores import accuracy, number_groups
 from fgvc_layers.workflow.train.folder import photos_trained_on, stored_features
-
-_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -136,11 +134,11 @@ def _choose_photos(dataset: Dataset, split: str, model: Classifier) -> tuple[str
         groups = join_named(number_duplicates(both, trained_on)[0], [*both.groups, *trained_on.groups])
         photos, is_seen = both[:count], np.isin(groups[:count], groups[count:])
         if name == "all" and is_seen.all():
-            _log.warning("the model was trained on all these photos or their groups, so it scores too high")
+            log.warning("the model was trained on all these photos or their groups, so it scores too high")
             return "train", photos, 0
         if left_out := int(is_seen.sum()):
             example = f"such as {photos.paths[is_seen][0]}: they copy a training photo or share its group"
-            _log.warning(f"leaving out {left_out} of {count} photos ({name}), {example}")
+            log.warning(f"leaving out {left_out} of {count} photos ({name}), {example}")
         if left_out < count:
             return "held-out" if name == "all" and left_out else name, photos[~is_seen], left_out
     raise ValueError(f"every photo of the {name} split duplicates a training photo; --split all scores them")

@@ -6,21 +6,22 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fgvc_layers.layers.checks import check_choice
 from fgvc_layers.models import Classifier
 from fgvc_layers.models.probe import evaluating, recording
-from fgvc_layers.workflow.activation_maps import grad_cam, score_cam
 from fgvc_layers.workflow.data.files import StrPath, find_photos
 from fgvc_layers.workflow.data.images import open_photo
 from fgvc_layers.workflow.data.loaders import Normalise, Photos
 from fgvc_layers.workflow.inference import ModelOrFolder, class_names, open_model
 from fgvc_layers.workflow.outputs import check_output
-from fgvc_layers.workflow.pictures import PICTURE_SUFFIXES, Row, draw_rows
+from fgvc_layers.workflow.pictures import PICTURE_SUFFIXES, draw_explanations
+from fgvc_layers.workflow.progress import progress
 
 _CAM_NAMES = {"grad": "Grad-CAM", "score": "Score-CAM"}
-_MAX_ROWS = 64
+_MAX_ROWS, _SCORE_CAM_BATCH = 64, 16
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ def explain(
         layers = classifier.stage_layers()
         explanations = [_explain(classifier, layers, inputs, index, cam) for index in range(len(paths))]
     if out is not None:
-        draw_rows([_row(explanation, _CAM_NAMES[cam]) for explanation in explanations], Path(out), overwrite)
+        draw_explanations(explanations, _CAM_NAMES[cam], Path(out), overwrite)
     return explanations
 
 
@@ -92,8 +93,8 @@ def _explain(model: Classifier, layers: list[nn.Module], inputs: Photos, index: 
         maps = model.as_map(output.detach(), stage)
         if cam == "score":
             cams[stage] = score_cam(maps, model, image, target)
-        elif gradient is not None:
-            cams[stage] = grad_cam(maps, model.as_map(gradient, stage))
+        elif gradient is not None:  # Grad-CAM (Selvaraju et al. 2017) weighs a channel by its mean gradient
+            cams[stage] = _weighted_sum(maps, model.as_map(gradient, stage)[0].float().mean((1, 2)))
 
     with torch.no_grad():
         overlays = {title: x[0].cpu() for title, x in model.overlays(image).items()}
@@ -102,7 +103,20 @@ def _explain(model: Classifier, layers: list[nn.Module], inputs: Photos, index: 
     return Explanation(path, class_names(model)[target], probability, box, cams, overlays)
 
 
-def _row(explanation: Explanation, cam_name: str) -> Row:
-    cams = {f"{cam_name}, stage {stage}": cam for stage, cam in explanation.cams.items()}
-    title = f"{explanation.label} ({explanation.probability:.0%})"
-    return Row(explanation.path, title, explanation.box, explanation.overlays | cams)
+@torch.no_grad()
+def score_cam(maps: Tensor, model: Classifier, image: Tensor, target: int) -> Tensor:
+    """Score-CAM (Wang et al. 2020): weigh each channel by the class's probability under it as a mask."""
+    weights = []
+    for channels in progress(maps[0].split(_SCORE_CAM_BATCH), "Score-CAM"):
+        masks = _unit_range(F.interpolate(channels[:, None].float(), image.shape[2:], mode="bilinear"))
+        weights.append(model(image * masks.to(image.dtype)).float().softmax(1)[:, target])
+    return _weighted_sum(maps, torch.cat(weights))
+
+
+def _weighted_sum(maps: Tensor, weights: Tensor) -> Tensor:
+    return _unit_range((maps[0].detach().float() * weights[:, None, None]).sum(0).relu()).cpu()
+
+
+def _unit_range(maps: Tensor) -> Tensor:
+    maps = maps - maps.amin((-2, -1), keepdim=True)
+    return maps / maps.amax((-2, -1), keepdim=True).clamp(min=torch.finfo(maps.dtype).tiny)

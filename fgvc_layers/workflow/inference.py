@@ -70,29 +70,20 @@ class FeatureReader:
         self.size = usual if self.batch_size is None else self.batch_size
         self._loader = make_loader(Photos(self.model, self.photos), self.size, device, self.workers)
         self.dtype = prediction_dtype(self.precision, device)
-        self._step = PredictStep(_Features(self.model), compile=self.compile, autocast_dtype=self.dtype)
+        self._step = PredictStep(self.model, compile=self.compile, autocast_dtype=self.dtype)
 
     def __iter__(self) -> Iterator[tuple[list[int], Tensor]]:
         loader, normalise, start, skipped = self._loader, Normalise(self.model), 0, 0
         batches = loader if loader.num_workers else read_ahead(loader)
-        with evaluating(self._step.model):
+        with evaluating(self.model):
             for images, errors in progress(batches, self.label, len(loader)):
                 for error in filter(None, errors):
                     if (skipped := skipped + 1) == len(self.photos) or self.on_skip is None:
                         raise ValueError(error)
                     self.on_skip(f"skipped a photo: {error}")
                 if read := [row for row, error in enumerate(errors) if not error]:
-                    features = self._step(normalise(images))[read].to(normalise.dtype)
-                    if not features.isfinite().all():
+                    features = self._step(normalise(images), method="forward_features")[read]
+                    if not (features := features.to(normalise.dtype)).isfinite().all():
                         raise FloatingPointError(f"the features are non-finite {_FAULTS[self.dtype]}")
                     yield [start + row for row in read], features
                 start += len(errors)
-
-
-class _Features(nn.Module):
-    def __init__(self, model: Classifier) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, images: Tensor) -> Tensor:
-        return self.model.forward_features(images)

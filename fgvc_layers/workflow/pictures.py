@@ -5,7 +5,7 @@ matplotlib is imported where it is used, since it would add a tenth to the time 
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,15 +19,6 @@ PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".pdf", ".svg")
 _PANEL_INCHES, _PANEL_PIXELS = 2.2, 512
 # matplotlib's own font has no Chinese, Japanese or Korean.
 _WIDER_FONTS = ("Noto Sans CJK JP", "Arial Unicode MS", "Microsoft YaHei", "Malgun Gothic")
-
-
-class Row(NamedTuple):
-    """A photo, and what to lay over its `box`: see `Classifier.overlays`."""
-
-    path: Path
-    title: str
-    box: tuple[float, float, float, float]
-    overlays: Mapping[str, Tensor]
 
 
 def draw_curves(metrics: Sequence[Mapping[str, Any]], kept_epoch: int, path: Path) -> None:
@@ -46,18 +37,20 @@ def draw_curves(metrics: Sequence[Mapping[str, Any]], kept_epoch: int, path: Pat
         figure.savefig(partial, format="png", dpi=100)
 
 
-def draw_rows(rows: Sequence[Row], path: Path, overwrite: bool) -> None:
+def draw_explanations(rows: Sequence[Any], cam_name: str, path: Path, overwrite: bool) -> None:
     from matplotlib.figure import Figure
     from matplotlib.font_manager import fontManager
 
-    columns = 1 + len(rows[0].overlays)
+    columns = 1 + len(rows[0].overlays) + len(rows[0].cams)
     figure = Figure((_PANEL_INCHES * columns, (_PANEL_INCHES + 0.2) * len(rows)), layout="constrained")
     fonts = ["DejaVu Sans", *sorted(set(_WIDER_FONTS).intersection(fontManager.get_font_names()))]
     for row, panels in zip(rows, figure.subplots(len(rows), columns, squeeze=False), strict=True):
         photo = open_photo(row.path)
         width, height = photo.size
         photo = photo.resize((min(width, _PANEL_PIXELS), min(height, _PANEL_PIXELS)))
-        for axes, (title, overlay) in zip(panels, [(row.title, None), *row.overlays.items()], strict=True):
+        cams = [(f"{cam_name}, stage {stage}", cam) for stage, cam in row.cams.items()]
+        shown = [(f"{row.label} ({row.probability:.0%})", None), *row.overlays.items(), *cams]
+        for axes, (title, overlay) in zip(panels, shown, strict=True):
             axes.imshow(np.asarray(photo), extent=(0, width, height, 0))
             _lay_over(axes, overlay, row.box)
             axes.set(xlim=(0, width), ylim=(height, 0), aspect="auto")

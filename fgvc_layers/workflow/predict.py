@@ -1,6 +1,5 @@
 """Naming what photos show."""
 
-import logging
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,8 +15,7 @@ from fgvc_layers.workflow.data.files import Photo, StrPath, find_photos
 from fgvc_layers.workflow.data.tables import write_table
 from fgvc_layers.workflow.inference import FeatureReader, ModelOrFolder, class_names, open_model
 from fgvc_layers.workflow.outputs import check_output
-
-_log = logging.getLogger(__name__)
+from fgvc_layers.workflow.progress import log
 
 
 @dataclass(frozen=True)
@@ -54,7 +52,7 @@ def predict_each(
     batch_size: int | None = None,
     compile: bool = False,
     precision: str = "auto",
-    on_skip: Callable[[str], object] | None = _log.warning,
+    on_skip: Callable[[str], object] | None = log.warning,
 ) -> Iterator[Prediction]:
     """Yield each photo's prediction as it is made.
 

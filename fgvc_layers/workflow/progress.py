@@ -1,4 +1,4 @@
-"""Progress: a bar on a terminal, and a line now and then in a log."""
+"""Telling the user what is going on: the log, and progress as a bar on a terminal or as lines in that log."""
 
 import logging
 import os
@@ -9,12 +9,13 @@ from typing import Any
 
 from tqdm import tqdm
 
+log = logging.getLogger("fgvc_layers")
 _SECONDS_BETWEEN_LINES = 15
 
 
 def _log_line(text: str) -> None:
     if line := text.strip():
-        logging.getLogger(__name__).info(line)
+        log.info(line)
 
 
 def progress(items: Iterable, label: str, total: int | None = None) -> tqdm:

@@ -5,8 +5,12 @@ import torch
 import torchvision
 
 from fgvc_layers import plain
-from fgvc_layers.training import default_recipe
+from fgvc_layers.workflow.train.settings import Settings
 from tests.tiny import build
+
+
+def default_recipe(method):
+    return Settings(method, "default", {}, None, {}).recipe
 
 
 def test_the_rate_warms_up_then_follows_a_cosine():

@@ -158,16 +158,17 @@ def test_prediction_needs_eval_mode_and_keeps_no_graph():
     logits = PredictStep(model.eval())(images, step="all")
     assert torch.equal(logits, model(images, step="all"))
     assert not logits.requires_grad
+    assert torch.equal(PredictStep(model)(images, method="forward_features"), model.forward_features(images))
 
 
 def test_device_rates_follow_the_optimisers_and_are_given_back():
     optimizer = torch.optim.AdamW([torch.zeros(1, requires_grad=True)], lr=0.5, fused=True)
     rates, group = DeviceRates(optimizer, torch.device("cpu")), optimizer.param_groups[0]
-    with rates:
+    with rates.in_use():
         recorded = group["lr"]
     assert (type(group["lr"]), group["capturable"]) == (float, False)
     group["lr"] = 0.25
-    with rates:
+    with rates.in_use():
         assert recorded.item() == 0.25
     with pytest.raises(ValueError, match="fused=True"):
         DeviceRates(torch.optim.SGD(group["params"]), torch.device("cpu"))

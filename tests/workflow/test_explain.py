@@ -9,8 +9,8 @@ from torch import nn
 
 from fgvc_layers.models import METHODS
 from fgvc_layers.workflow import explain
-from fgvc_layers.workflow.activation_maps import score_cam
 from fgvc_layers.workflow.data.loaders import Normalise, Photos
+from fgvc_layers.workflow.explain import score_cam
 from tests import tiny
 
 

@@ -1,7 +1,6 @@
 """Finding photos in folders, and saying what was skipped."""
 
 import io
-import logging
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ import numpy as np
 from PIL import Image
 
 from fgvc_layers.models.saving import CONFIG_FILE, WEIGHTS_FILE
+from fgvc_layers.workflow.progress import log
 
 StrPath = str | os.PathLike[str]
 Photo = StrPath | Image.Image | bytes | np.ndarray
@@ -23,8 +23,6 @@ _READABLE = ".jpg .jpeg .jpe .jfif .png .webp .avif .heic .heif .bmp .gif .tif .
 # Pillow cannot read JPEG XL. It counts as a photo, so that it is reported as unreadable.
 _SUFFIXES = (*_READABLE.split(), ".jxl")
 _CLUTTER = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "Thumbs.db", "desktop.ini")
-
-_log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
@@ -76,7 +74,7 @@ def scan(root: Path) -> Folder:
 
 def report_skipped(paths: Any, what: str) -> None:
     if len(paths):
-        _log.warning("skipping %d %s, such as %s", len(paths), what, paths[0])
+        log.warning("skipping %d %s, such as %s", len(paths), what, paths[0])
 
 
 def find_photos(sources: Photo | Iterable[Photo]) -> list[Any]:

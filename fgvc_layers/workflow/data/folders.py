@@ -1,13 +1,11 @@
 """Class folders, with or without splits."""
 
-import logging
 from collections import defaultdict
 from pathlib import Path
 
 from fgvc_layers.workflow.data.files import Folder, report_skipped, scan
 from fgvc_layers.workflow.data.samples import Sample, Splits, split_named_by
-
-_log = logging.getLogger(__name__)
+from fgvc_layers.workflow.progress import log
 
 _ADVICE = "put each class's photos in a folder of its name, or give a CSV with the columns path and label"
 
@@ -49,7 +47,7 @@ def _read_classes(folder: Folder, allow_empty: bool = False) -> list[Sample]:
             raise ValueError(f"class folder {class_folder.path} is empty of photos; add some, or remove it")
         samples += [Sample(photo, label) for photo in photos]
     if nested := [below.path for class_folder in folder.folders for below in class_folder.folders]:
-        _log.warning(f"merging {len(nested)} subfolder(s) into the class above each, such as {nested[0]}")
+        log.warning(f"merging {len(nested)} subfolder(s) into the class above each, such as {nested[0]}")
     return samples
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageCms, PngImagePlugin, UnidentifiedImageError
 from PIL.ExifTags import Base as Tag
+from PIL.Image import Transpose
 from pillow_heif import register_heif_opener
 
 from fgvc_layers.workflow.data.files import Photo, check_array
@@ -22,15 +23,9 @@ PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # Photoshop writ
 AIRCRAFT_FOLDER = "fgvc-aircraft-2013b"
 _AIRCRAFT_STRIP = 20  # pixels of copyright notice, which its makers ask to be cut off
 _CALLERS_IMAGE = threading.Lock()  # it may be listed twice, and Pillow loads it lazily
-_UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
+# What sets a photo upright, for each EXIF orientation.
+_UPRIGHT = {2: Transpose.FLIP_LEFT_RIGHT, 3: Transpose.ROTATE_180, 4: Transpose.FLIP_TOP_BOTTOM}
+_UPRIGHT |= {5: Transpose.TRANSPOSE, 6: Transpose.ROTATE_270, 7: Transpose.TRANSVERSE, 8: Transpose.ROTATE_90}
 
 
 def open_photo(source: Photo, min_side: int | None = None) -> Image.Image:

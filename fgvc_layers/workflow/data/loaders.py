@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 from timm.data import create_transform, resolve_model_data_config
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, Sampler
+from torch.utils.data import DataLoader, Dataset
 from torchvision.transforms import v2 as transforms
 
 from fgvc_layers.layers.checks import check_choice, check_count
@@ -77,7 +77,7 @@ class Photos(Dataset[tuple[Tensor, Any]]):
 
 
 class AugmentedPhotos(Photos):
-    """Photos augmented as the recipe says, indexed by the (index, seed) pairs of `SeededShuffle`."""
+    """Photos augmented as the recipe says, indexed by the (index, seed) pairs of `epoch_draws`."""
 
     def __init__(self, model: Classifier, paths: list[Path], targets: list[int], recipe: Recipe) -> None:
         super().__init__(model, paths)
@@ -116,25 +116,11 @@ def _on_every_core(function: Callable[[Any], Any], items: Sequence[Any]) -> Iter
             yield from list(threads.map(function, items[start : start + count]))
 
 
-class SeededShuffle(Sampler[tuple[int, int]]):
-    """An order and a seed for each photo that depend on the run's seed and the epoch alone.
-
-    So a resumed run sees the same crops as an unbroken one, with any number of workers. Each of
-    several processes takes an equal share.
-    """
-
-    def __init__(self, count: int, seed: int, process: int = 0, processes: int = 1) -> None:
-        self.count, self.seed, self.current_epoch = count, seed, 0
-        self.share = range(process, count // processes * processes, processes)
-
-    def __len__(self) -> int:
-        return len(self.share)
-
-    def __iter__(self) -> Iterator[tuple[int, int]]:
-        generator = torch.Generator().manual_seed(derive_seed(self.seed, "order", self.current_epoch))
-        order = torch.randperm(self.count, generator=generator).tolist()
-        seeds = torch.randint(2**62, (self.count,), generator=generator).tolist()
-        return ((order[index], seeds[index]) for index in self.share)
+def epoch_draws(count: int, seed: int, epoch: int) -> list[tuple[int, int]]:
+    """Shuffled (index, seed) pairs, which give a resumed run the same crops, with any number of workers."""
+    generator = torch.Generator().manual_seed(derive_seed(seed, "order", epoch))
+    order = torch.randperm(count, generator=generator).tolist()
+    return list(zip(order, torch.randint(2**62, (count,), generator=generator).tolist(), strict=True))
 
 
 def derive_seed(*parts: object) -> int:

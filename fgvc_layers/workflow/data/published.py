@@ -1,6 +1,5 @@
 """The published sets' own layouts: CUB-200-2011, NABirds, Stanford Cars and FGVC-Aircraft."""
 
-import logging
 from collections import Counter
 from pathlib import Path
 
@@ -8,8 +7,7 @@ from torchvision.datasets import StanfordCars
 
 from fgvc_layers.workflow.data.images import AIRCRAFT_FOLDER
 from fgvc_layers.workflow.data.samples import Sample, Splits
-
-_log = logging.getLogger(__name__)
+from fgvc_layers.workflow.progress import log
 
 
 def read_published(root: Path) -> Splits | None:
@@ -77,7 +75,7 @@ def _locate(root: Path, name: str, marker: str) -> Path | None:
 
 def _read_cars(root: Path, split: str) -> list[Sample]:
     if split == "test" and not (root / "stanford_cars" / "cars_test_annos_withlabels.mat").exists():
-        _log.warning("the test photos have no labels; add cars_test_annos_withlabels.mat to use them")
+        log.warning("the test photos have no labels; add cars_test_annos_withlabels.mat to use them")
         return []
     try:
         dataset = StanfordCars(root, split=split, loader=Path)  # so an item is the photo's path

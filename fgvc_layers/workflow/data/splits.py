@@ -1,7 +1,6 @@
 """Which photos are trained on, and which are held out."""
 
 import hashlib
-import logging
 from collections import Counter, defaultdict
 
 import numpy as np
@@ -11,8 +10,7 @@ from fgvc_layers.workflow.data.duplicates import join_named, number_duplicates
 from fgvc_layers.workflow.data.files import report_skipped
 from fgvc_layers.workflow.data.fingerprints import Fingerprints
 from fgvc_layers.workflow.data.samples import Sample
-
-_log = logging.getLogger(__name__)
+from fgvc_layers.workflow.progress import log
 
 _HELD_OUT_SHARE = 0.2
 
@@ -48,7 +46,8 @@ def split_photos(
     _report_conflicts(photos, copies)
     if leaks := photos.paths[is_given & np.isin(groups, groups[:in_train])].tolist():
         count = f"{len(leaks)} of the {is_given.sum()} validation photos, such as {leaks[0]},"
-        _log.warning(f"{count} duplicate a training photo or share its group, so accuracy will read too high")
+        risk = "any that are the same shot, or of one group, make accuracy read too high"
+        log.warning(f"{count} look much like a training photo or share its group; {risk}")
     # Without this run's own photos, so that a resumed run finds the same.
     before = ~earlier.among(photos[:in_train])
     is_copy = np.isin(copies[: len(photos)], copies[len(photos) + len(stored) :][before])
@@ -65,7 +64,7 @@ def split_photos(
     if names := [f"{name!r} ({count})" for name, count in sizes.items() if name not in validated]:
         why = "their photos are too few, all of one group, or all trained on"
         listed = ", ".join(names[:20]) + ", ..." * (len(names) > 20)
-        _log.warning(f"{len(names)} class(es) cannot be validated, since {why}: {listed}")
+        log.warning(f"{len(names)} class(es) cannot be validated, since {why}: {listed}")
     return train, val
 
 
@@ -94,7 +93,7 @@ def _report_conflicts(photos: Fingerprints, copies: np.ndarray) -> None:
     first, paths, labels = dict[int, int](), photos.paths, photos.labels
     pairs = ((first.setdefault(number, row), row) for row, number in enumerate(copies[: len(photos)]))
     if found := [f"{paths[a]} and {paths[b]}" for a, b in pairs if labels[a] != labels[b]]:
-        _log.warning(f"{len(found)} photo(s) appear under two labels; keep one of {'; '.join(found[:10])}")
+        log.warning(f"{len(found)} photo(s) appear under two labels; keep one of {'; '.join(found[:10])}")
 
 
 def digest_of(value: object) -> str:

@@ -11,7 +11,7 @@ from filelock import FileLock, Timeout
 from torch import Tensor
 
 from fgvc_layers.models import Classifier, saving
-from fgvc_layers.models.saving import read_tensors, replacing
+from fgvc_layers.models.saving import read_tensors, reading, replacing
 from fgvc_layers.workflow.data.files import LOCK_FILE, RUN_FILE
 from fgvc_layers.workflow.data.fingerprints import Fingerprints
 from fgvc_layers.workflow.pictures import draw_curves
@@ -57,8 +57,8 @@ class RunFolder:
         if CHECKPOINT_FILE not in names and all(line["epoch"] != last for line in self.metrics()):
             raise FileExistsError(f"{self.path} has no {CHECKPOINT_FILE} to resume from; try --init")
         if "preprocessing" not in settings and saving.CONFIG_FILE in names:  # a run from before 0.8.0
-            config = json.loads((self.path / saving.CONFIG_FILE).read_bytes())
-            settings["preprocessing"] = config["pretrained_cfg"]
+            with reading(self.path / saving.CONFIG_FILE) as config:
+                settings["preprocessing"] = config["pretrained_cfg"]
         return settings
 
     def claim(self, settings: dict[str, Any], trained_on: Fingerprints, resuming: bool) -> None:
@@ -133,10 +133,7 @@ def _photos_from(tensors: dict[str, Any], facts: dict[str, Any]) -> Fingerprints
 
 
 def _read_record(folder: Path) -> dict[str, Any]:
-    try:
-        record = json.loads((folder / RUN_FILE).read_bytes())
+    with reading(folder / RUN_FILE) as record:
         version = record["fgvc_layers_format"]
-    except (KeyError, TypeError, ValueError) as error:
-        raise ValueError(f"{folder / RUN_FILE} is damaged, or not from fgvc_layers: {error!r}") from error
     saving.check_format(version, folder)
     return record

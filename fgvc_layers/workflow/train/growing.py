@@ -1,6 +1,5 @@
 """Starting from an earlier model: which of its classes and photos a new run inherits."""
 
-import logging
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,9 +10,8 @@ from fgvc_layers.models import Classifier
 from fgvc_layers.workflow.data.duplicates import number_duplicates
 from fgvc_layers.workflow.data.fingerprints import Fingerprints
 from fgvc_layers.workflow.data.samples import in_class_order, match_classes
+from fgvc_layers.workflow.progress import log
 from fgvc_layers.workflow.train.folder import photos_trained_on, stored_features
-
-_log = logging.getLogger(__name__)
 
 _ASSUMED_PHOTOS = 3  # of each class, where a model does not record its photos' labels
 
@@ -69,7 +67,7 @@ def inherit(model: Classifier, folder: Path | None, photos: Fingerprints, forget
         raise ValueError("the model knows these classes from more photos, and stores none; add those photos")
     if kept:
         risk = "may lose photos to new look-alikes, which the score will not show; add their photos"
-        _log.warning(f"{len(kept)} class(es) with no stored features, such as {min(kept)!r}, {risk}")
+        log.warning(f"{len(kept)} class(es) with no stored features, such as {min(kept)!r}, {risk}")
     return Inheritance(in_class_order(classes), train, val, lacking, kept, share, is_tuned)
 
 

@@ -66,25 +66,27 @@ class Loop:
     ) -> None:
         self.model, self.recipe, self.seed, self.processes = model, recipe, seed, machine.state
         device, count = machine.state.device, machine.state.num_processes
-        batch_size = max(min(recipe.batch_size, len(train) // count), model.min_batch_size)
-        if batch_size * count > len(train):
-            raise ValueError(f"each of {count} device(s) needs {batch_size} training photo(s); add some")
-        self._scaler = torch.amp.GradScaler(device.type) if machine.precision == "fp16" else None
+        size = max(min(recipe.batch_size, len(train) // count), model.min_batch_size)
+        if size * count > len(train):
+            raise ValueError(f"each of {count} device(s) needs {size} training photo(s); add some")
+        self._scaler = torch.amp.GradScaler(device.type, enabled=machine.precision == "fp16")
         norms = batch_norms(model.backbone) if machine.grad_checkpointing and not recipe.freeze_norms else []
         self._recomputed = [buffer for norm in norms for buffer in norm.buffers()]
 
         targets = train.targets(class_names(model))
-        self._order = loaders.SeededShuffle(len(train), seed, machine.state.process_index, count)
-        workers: int | None
-        if cache:  # with no workers, which would share one position in its file
-            net, self._to_input, workers = cache, cache.to_input, 0
+        self._count, self._draws = (
+            len(train),
+            list[tuple[int, int]](),
+        )  # each epoch refills this sampler
+        workers = 0 if cache else machine.workers  # workers would share one position in the cache's file
+        if cache:
+            net, self._to_input = cache, cache.to_input
             photos: Any = HalfOfTheTokens(cache, train.digests, targets.tolist())
         else:
-            net, self._to_input, workers = model, loaders.Normalise(model), machine.workers
+            net, self._to_input = model, loaders.Normalise(model)
             photos = loaders.AugmentedPhotos(model, train.paths.tolist(), targets.tolist(), recipe)
         # A short last batch would upset BatchNorm; other photos are left over in each epoch.
-        options = {"sampler": self._order, "drop_last": True}
-        self._loader = loaders.make_loader(photos, batch_size, device, workers, **options)
+        self._loader = loaders.make_loader(photos, size, device, workers, sampler=self._draws, drop_last=True)
         # A model's heads may take turns, and its backbone may have layers that no stage needs.
         with self._frozen_backbone():
             self.wrapped = DistributedDataParallel(net, find_unused_parameters=True) if count > 1 else net
@@ -109,8 +111,11 @@ class Loop:
             self.model.backbone.eval()
         for norm in batch_norms(self.model.backbone) if self.recipe.freeze_norms else ():
             norm.training = False
-        self._order.current_epoch, steps = epoch, len(self._loader)
-        torch.manual_seed(loaders.derive_seed(self.seed, epoch, self.processes.process_index))
+        process, count = self.processes.process_index, self.processes.num_processes
+        draws = loaders.epoch_draws(self._count, self.seed, epoch)
+        self._draws[:] = draws[process : len(draws) // count * count : count]  # an equal share for each
+        torch.manual_seed(loaders.derive_seed(self.seed, epoch, process))
+        steps = len(self._loader)
         self.train_step.iteration = (epoch - 1) * steps
         total, mean = torch.zeros((), device=self.processes.device), math.nan
         with self._frozen_backbone():
@@ -124,7 +129,7 @@ class Loop:
                     mean = require_finite(reduce(total, "mean").item() / done, f"loss of epoch {epoch}")
                     bar.set_postfix(loss=f"{mean:.3f}", refresh=False)
         # Each process has BatchNorm statistics of its own; the first one's are kept.
-        for tensor in self.model.buffers() if self.processes.num_processes > 1 else ():
+        for tensor in self.model.buffers() if count > 1 else ():
             tensor.copy_(broadcast(tensor.contiguous()))
         self.model.eval()
         return mean
@@ -134,7 +139,7 @@ class Loop:
         tensors = {f"model/{name}": tensor for name, tensor in self.model.state_dict().items()}
         for index, state in self.optimizer.state_dict()["state"].items():
             tensors |= {f"optimizer/{index}/{name}": tensor for name, tensor in state.items()}
-        return tensors, self._scaler.state_dict() if self._scaler else {}
+        return tensors, self._scaler.state_dict()
 
     def restore(self, tensors: dict[str, Tensor], scaler: dict[str, Any]) -> None:
         weights, moments = dict[str, Tensor](), defaultdict[int, Any](dict)
@@ -148,7 +153,7 @@ class Loop:
             for name, value in state.items():
                 if value.shape == parameter.shape:
                     state[name] = torch.empty_like(parameter).copy_(value)
-        if self._scaler and scaler:
+        if scaler:
             self._scaler.load_state_dict(scaler)
 
     @contextmanager

@@ -1,7 +1,6 @@
 """Starting and resuming a training run."""
 
 import atexit
-import logging
 import multiprocessing
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -21,6 +20,7 @@ from fgvc_layers.workflow.data.fingerprints import check_photos
 from fgvc_layers.workflow.data.splits import digest_of, given_splits, split_photos
 from fgvc_layers.workflow.outputs import unused_path
 from fgvc_layers.workflow.precision import AUTOCAST_DTYPES, choose_attention, resolve_precision
+from fgvc_layers.workflow.progress import log
 from fgvc_layers.workflow.train.folder import Metrics, RunFolder, photos_trained_on
 from fgvc_layers.workflow.train.frozen_fit import learn_statistics
 from fgvc_layers.workflow.train.growing import inherit, set_classes
@@ -29,8 +29,6 @@ from fgvc_layers.workflow.train.second_look import second_look_pays
 from fgvc_layers.workflow.train.settings import ONE_LOOK, Settings
 from fgvc_layers.workflow.train.stages import Stages
 from fgvc_layers.workflow.train.token_cache import TokenCache
-
-_log = logging.getLogger(__name__)
 
 
 def train(
@@ -85,13 +83,13 @@ def train(
     if state.num_processes > 1:
         atexit.register(state.destroy_process_group)  # not sooner: the caller may train again
     if not state.is_main_process:
-        logging.getLogger("fgvc_layers").setLevel(logging.ERROR)
+        log.setLevel("ERROR")
     out = out or unused_path(f"runs/{Path(data).resolve().stem or 'run'}-1")
     folder = RunFolder(Path(out), state.is_main_process)
     recorded = folder.on_main(folder.settings_to_resume, resume)
     precision = resolve_precision(precision, state.device)
     if recorded.get("precision", precision) != precision:
-        _log.warning("the run keeps the precision that it began with, %r", precision := recorded["precision"])
+        log.warning("the run keeps the precision that it began with, %r", precision := recorded["precision"])
     machine, resuming = Machine(state, precision, compile, grad_checkpointing, workers), bool(recorded)
 
     start = unwrap(model) if model is not None else load(init) if init and not resuming else None
@@ -115,15 +113,15 @@ def train(
     if grad_checkpointing:
         net.set_grad_checkpointing()
     name, (_, height, width) = net.factory_args["backbone"], net.input_size
-    _log.info(f"{chosen.method} on {name} at {height} x {width} px, on {state.device}, into {out}")
+    log.info(f"{chosen.method} on {name} at {height} x {width} px, on {state.device}, into {out}")
 
     inherited = inherit(net, None if resuming else source, photos[:in_train], forget or resuming)
     if len(classes := recorded.get("classes", inherited.classes)) < 2:
         raise ValueError(f"training needs two classes or more, and the data has only {classes[0]!r}")
     set_classes(net, classes)
-    _log.info(f"{len(classes)} classes: {', '.join(classes[:5])}{', ...' * (len(classes) > 5)}")
+    log.info(f"{len(classes)} classes: {', '.join(classes[:5])}{', ...' * (len(classes) > 5)}")
     if (lacking := inherited.lacking) and plan.epochs:
-        _log.warning(
+        log.warning(
             f"stopping at the frozen fit: fine-tuning would erase {len(lacking)} class(es) whose photos "
             f"the data lack, such as {lacking[0]!r}. Add them, or pass --forget"
         )
@@ -148,7 +146,7 @@ def train(
     plan = replace(plan, epochs=0) if lacking else plan
     try:
         folder.on_main(folder.claim, record, earlier[~earlier.among(sides[0])] + sides[0], resuming)
-        _log.info(f"{len(sides[0])} photos to train on, {len(sides[1])} held out")
+        log.info(f"{len(sides[0])} photos to train on, {len(sides[1])} held out")
         stages = Stages(net, *sides, plan, machine, folder, cache, doubts_val=not given_val)
         del sides  # fine-tuning replaces their features
         if fits_first:

@@ -1,12 +1,11 @@
 """Whether a set's subjects are small enough for the second look to be worth its cost."""
 
-import logging
-
 import torch
 
 from fgvc_layers.models import Classifier
 from fgvc_layers.workflow.data.fingerprints import Fingerprints
 from fgvc_layers.workflow.data.loaders import Normalise, Photos
+from fgvc_layers.workflow.progress import log
 
 _SAMPLE = 32
 _LARGEST_AREA = 0.45  # a crop that covers more of the photo enlarges its subject under 1.5 times
@@ -20,5 +19,5 @@ def second_look_pays(model: Classifier, photos: Fingerprints) -> bool:
     boxes = torch.cat([model.overlays(image)["the second look"] for image in images])
     area = (boxes[:, 2:] - boxes[:, :2]).prod(1).median().item()
     choice = "taking the second look" if area < _LARGEST_AREA else "taking one look, without the second look"
-    logging.getLogger(__name__).info(f"a typical subject covers {area:.0%} of its photo: {choice}")
+    log.info(f"a typical subject covers {area:.0%} of its photo: {choice}")
     return area < _LARGEST_AREA

@@ -1,6 +1,5 @@
 """The stages of a run: the frozen fit, the epochs of fine-tuning, and the model that is saved."""
 
-import logging
 import math
 import shlex
 import time
@@ -18,14 +17,13 @@ from fgvc_layers.training.cosine_fit import ELEMENTS_AT_ONCE, calibrate
 from fgvc_layers.workflow.data.fingerprints import Fingerprints
 from fgvc_layers.workflow.data.tables import write_table
 from fgvc_layers.workflow.inference import class_names, feature_batches
+from fgvc_layers.workflow.progress import log
 from fgvc_layers.workflow.scores import accuracy, number_groups, with_interval
 from fgvc_layers.workflow.train.folder import CHECKPOINT_FILE, FROZEN_FIT_FILE, Metrics, RunFolder
 from fgvc_layers.workflow.train.frozen_fit import FrozenFit, scale_logits
 from fgvc_layers.workflow.train.growing import Inheritance
 from fgvc_layers.workflow.train.loop import Loop, Machine, require_finite
 from fgvc_layers.workflow.train.token_cache import TokenCache
-
-_log = logging.getLogger(__name__)
 
 # A fit is so sure of its photos that they would teach the backbone nothing, so fine-tuning scales it down.
 _SOFTENING = {"all": 0.4, "top": 0.2}
@@ -144,7 +142,7 @@ class Stages:
             doubted = {*self.train.paths, *(self.val.paths if self.doubts_val else ())}
             rows, path = [row for row in suspects if row[0] in doubted], self.folder.path / "suspects.csv"
             write_table(path, ("path", "label", "predicted", "probability"), rows, overwrite=True)
-            _log.info(f"{len(rows)} doubtful label(s): {path}")
+            log.info(f"{len(rows)} doubtful label(s): {path}")
         return loss
 
     def _take_weights(self, name: str) -> None:
@@ -157,10 +155,10 @@ class Stages:
         weights = self.model.state_dict() if line["kept_epoch"] else folder.read(FROZEN_FIT_FILE)[0]
         folder.on_main(folder.publish, self.model, weights, lines or [line], self.first)
         epoch = f"epoch {line['epoch']}/{self.recipe.epochs}"
-        _log.info(f"{epoch}: loss {line['train_loss']:.3f}, {_describe(line)}{took}")
+        log.info(f"{epoch}: loss {line['train_loss']:.3f}, {_describe(line)}{took}")
         if not line["kept_epoch"] and 2 * line["epoch"] > self.recipe.epochs:  # an early dip is usual
             advice = "try a lower backbone_lr, or flip=false if a mirror image is another class"
-            _log.warning(f"that is below epoch 0's {line['frozen_top1']:.1f}%, which stays saved; {advice}")
+            log.warning(f"that is below epoch 0's {line['frozen_top1']:.1f}%, which stays saved; {advice}")
 
     def _finish(self, lines: list[Metrics]) -> list[Metrics]:
         self.folder.on_main(self.folder.publish, self.model, self.model.state_dict(), lines, self.first)
@@ -169,8 +167,8 @@ class Stages:
         return self._announce(lines)
 
     def _announce(self, lines: list[Metrics]) -> list[Metrics]:
-        _log.info(f"saved epoch {lines[-1]['epoch']} in {self.folder.path}: {_describe(lines[-1])}")
-        _log.info(f"next: fgvc-layers predict {shlex.quote(str(self.folder.path))} PHOTO_OR_FOLDER")
+        log.info(f"saved epoch {lines[-1]['epoch']} in {self.folder.path}: {_describe(lines[-1])}")
+        log.info(f"next: fgvc-layers predict {shlex.quote(str(self.folder.path))} PHOTO_OR_FOLDER")
         return lines
 
 

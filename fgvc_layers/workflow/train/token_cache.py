@@ -85,7 +85,7 @@ class TokenCache(nn.Module):
 
 @dataclass
 class HalfOfTheTokens(Dataset[tuple[Tensor, int]]):
-    """Each photo's prefix tokens and a random half of its patches, by the draws of `SeededShuffle`."""
+    """Each photo's prefix tokens and a random half of its patches, indexed by `epoch_draws`."""
 
     cache: TokenCache
     digests: Any
