@@ -343,3 +343,13 @@ def test_a_resumed_run_keeps_its_preprocessing(source, lacking, photos, tmp_path
     train(photos, broken, resume=True)
     assert unusual.items() <= load(broken).pretrained_cfg.items()
     torch.testing.assert_close(load(broken).state_dict(), load(tmp_path / "unbroken").state_dict())
+
+
+def test_resuming_an_earlier_releases_run_names_its_damaged_config(photos, tmp_path):
+    train(photos, run := tmp_path / "run", model=tiny.build("plain"), epochs=0)
+    record = json.loads((run / "run.json").read_text())
+    del record["settings"]["preprocessing"]
+    (run / "run.json").write_text(json.dumps(record))
+    (run / "config.json").write_text("{")
+    with pytest.raises(ValueError, match="config.json is damaged"):
+        train(photos, run, resume=True)
