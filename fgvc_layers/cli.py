@@ -152,7 +152,8 @@ def evaluate(
 ) -> None:
     """Measure accuracy on labelled photos."""
     options = {name: value for name, value in locals().items() if name != "as_json"}
-    result = workflow.evaluate(**options | {"columns": _parse_columns(columns)})
+    options["columns"] = _parse_columns(columns)
+    result = workflow.evaluate(**options)
     if as_json:
         print(json.dumps(asdict(result)))
         return
