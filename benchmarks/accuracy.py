@@ -117,9 +117,13 @@ def run_trial(data, settings, classes=None, tail=False, hold_out=False, checkout
 
 def page_of(trials):
     def mean_and_deviation(found, key):
-        values = [trial[key] for trial in found if key in trial]
-        return (
-            f"{mean(values):.1f}" + (f" ± {stdev(values):.1f}" if len(values) > 1 else "") if values else ""
+        pooled = defaultdict(list)
+        for trial in found:
+            if key in trial:  # accuracy pools across machines, and time does not
+                pooled[trial["machine"] if key == "seconds" else None].append(trial[key])
+        return " / ".join(
+            f"{mean(values):.1f}" + (f" ± {stdev(values):.1f}" if len(values) > 1 else "")
+            for values in pooled.values()
         )
 
     grouped = defaultdict(lambda: defaultdict(list))
@@ -175,6 +179,7 @@ def main(
     machines = " / ".join(sorted({trial["machine"] for trial in trials}))
     note = (
         "Top-1 in per cent, as the mean ± the standard deviation over seeds. docs/accuracy.md has the method."
+        "\nA slash separates the seconds on different makes of CPU, which accuracy.jsonl names."
     )
     show_page("accuracy.md", "# Accuracy", f"{note}\n{machines}.", *page_of(trials), write=write)
 

@@ -25,8 +25,16 @@ def test_a_hold_out_leaves_the_test_split_alone_and_a_tail_falls_from_30_to_2(tm
 def test_a_trial_learns_and_its_seeds_are_pooled(photos, epochs):
     trial = run_trial(photos, {"method": "plain", "epochs": epochs, **tiny.settings("plain")}, classes=2)
     assert (trial["frozen"], trial["epochs"]) == (100, epochs)
-    (page,) = page_of([trial | {"data": "colours", "row": "no flags", "top1": top1} for top1 in (80, 90)])
+    trial |= {"data": "colours", "row": "no flags", "machine": "a laptop"}
+    (page,) = page_of([trial | {"top1": top1} for top1 in (80, 90)])
     assert f"| no flags | {epochs} | 2 | 100.0 ± 0.0 | 85.0 ± 7.1 |" in page
+
+
+def test_seconds_are_pooled_only_within_a_machine():
+    row = {"data": "colours", "row": "no flags", "epochs": 4}
+    runs = [("slow", 90, 70), ("fast", 10, 80), ("slow", 110, 90)]
+    (page,) = page_of([row | dict(zip(("machine", "seconds", "top1"), run, strict=True)) for run in runs])
+    assert "| no flags | 4 | 3 | 80.0 ± 10.0 | 100.0 ± 14.1 / 10.0 |" in page
 
 
 def test_another_checkout_is_timed_by_its_own_package(photos, tmp_path):
