@@ -18,13 +18,22 @@ import time
 from collections import defaultdict
 from itertools import product
 from pathlib import Path
-from statistics import mean, stdev
+from statistics import mean
 from typing import Annotated
 
 import typer
 
 from benchmarks.cases import describe_machine
-from benchmarks.pages import TRIALS, Write, append_trial, publish_trials, read_trials, show_page, table
+from benchmarks.pages import (
+    TRIALS,
+    Write,
+    append_trial,
+    mean_and_deviation,
+    publish_trials,
+    read_trials,
+    show_page,
+    table,
+)
 from benchmarks.parts import PARTS, transifc_random
 from fgvc_layers import register
 from fgvc_layers.workflow import evaluate, train
@@ -116,15 +125,12 @@ def run_trial(data, settings, classes=None, tail=False, hold_out=False, checkout
 
 
 def page_of(trials):
-    def mean_and_deviation(found, key):
+    def cell(found, key):
         pooled = defaultdict(list)
         for trial in found:
             if key in trial:  # accuracy pools across machines, and time does not
                 pooled[trial["machine"] if key == "seconds" else None].append(trial[key])
-        return " / ".join(
-            f"{mean(values):.1f}" + (f" ± {stdev(values):.1f}" if len(values) > 1 else "")
-            for values in pooled.values()
-        )
+        return " / ".join(map(mean_and_deviation, pooled.values()))
 
     grouped = defaultdict(lambda: defaultdict(list))
     for trial in sorted(
@@ -136,7 +142,7 @@ def page_of(trials):
     for data, rows in grouped.items():
         keys = [key for key in columns if any(key in trial for found in rows.values() for trial in found)]
         body = [
-            [row, str(epochs), str(len(found)), *(mean_and_deviation(found, key) for key in keys)]
+            [row, str(epochs), str(len(found)), *(cell(found, key) for key in keys)]
             for (row, epochs), found in rows.items()
         ]
         yield f"## {data}\n\n{table(['model', 'epochs', 'seeds', *map(columns.get, keys)], body)}"

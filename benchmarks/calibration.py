@@ -13,7 +13,7 @@ from collections import defaultdict
 from contextlib import nullcontext
 from itertools import product
 from pathlib import Path
-from statistics import mean, stdev
+from statistics import mean
 from typing import Annotated
 from unittest.mock import patch
 
@@ -21,7 +21,7 @@ import torch
 import typer
 
 from benchmarks.cases import describe_machine
-from benchmarks.pages import TRIALS, Write, append_trial, read_trials, show_page, table
+from benchmarks.pages import TRIALS, Write, append_trial, mean_and_deviation, read_trials, show_page, table
 from fgvc_layers.workflow import predict, train
 from fgvc_layers.workflow.data.datasets import open_dataset
 from fgvc_layers.workflow.data.splits import given_splits
@@ -102,7 +102,7 @@ def page_of(trials):
         keys, rows = list(next(iter(sets.values()))[0]), []
         for name, draws in sets.items():
             columns = ([found[key] for found in draws] for key in keys)
-            cells = (f"{mean(x):.1f}" + (f" ± {stdev(x):.1f}" if len(x) > 1 else "") for x in columns)
+            cells = map(mean_and_deviation, columns)
             rows.append([name, str(len(draws)), *cells])
         yield f"## {kind.capitalize()} photos a class\n\n{table(['set', 'draws', *keys], rows)}"
 

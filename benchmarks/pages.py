@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from statistics import mean, stdev
 from typing import Annotated
 
 import typer
@@ -10,6 +11,10 @@ RESULTS = Path(__file__).parent / "results"  # tracked, so written only with --w
 TRIALS = Path(__file__).parents[1] / ".benchmarks"
 
 Write = Annotated[bool, typer.Option("--write", help="Also update the tables in benchmarks/results.")]
+
+
+def mean_and_deviation(values):
+    return f"{mean(values):.1f}" + (f" ± {stdev(values):.1f}" if len(values) > 1 else "")
 
 
 def table(header, rows):
